@@ -1,0 +1,1 @@
+"""Files to prepared Parquet to batches. Knows nothing of models."""

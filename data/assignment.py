@@ -1,0 +1,48 @@
+"""The row assignment: which table rows each vocabulary index reads. It belongs to a run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from .catalogue import mapped
+from .partition import Partition
+from .vocabulary import UNKNOWN
+
+FOLDER = "rows"
+
+
+def assign_rows(order: np.ndarray, counts: np.ndarray, own_rows: int) -> np.ndarray:
+    """Return [indices, 2]: each index's number for the partition, and its row in the table of own rows.
+
+    `order` lists the indices that have training events. The others share number 0 with the unknown id, whose vector
+    is trained. Own row 0 is shared by all that have none; the unknown id and the most frequent ones get the rest.
+    """
+    assignment = np.zeros((len(counts), 2), np.int32)
+    assignment[order, 0] = np.arange(1, len(order) + 1)
+    if own_rows:
+        assignment[counts == 0, 1] = assignment[UNKNOWN, 1] = 1
+        frequent = order[np.argsort(-counts[order], kind="stable")[: own_rows - 2]]
+        assignment[frequent, 1] = np.arange(2, len(frequent) + 2)
+    return assignment
+
+
+def write_assignment(parent: Path, field: str, assignment: np.ndarray) -> None:
+    (parent / FOLDER).mkdir(exist_ok=True)
+    np.save(parent / FOLDER / f"{field}.npy", assignment)
+
+
+def read_assignment(parent: Path, field: str) -> np.ndarray:
+    return mapped(parent / FOLDER / f"{field}.npy")
+
+
+@dataclass(frozen=True)
+class RowMap:
+    assignment: np.ndarray
+    partition: Partition
+    tables: dict[str, int]
+    """Rows by table name: one table for each part, then the table of own rows if there is one."""
+
+    def rows(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        number, own = self.assignment[indices].astype(np.int64).T
+        return dict(zip(self.tables, [*self.partition.split(number), own.copy()], strict=False))

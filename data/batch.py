@@ -1,0 +1,55 @@
+"""Requests as tensors, in the shape that the model computes on. T is targets, C candidates and U distinct items."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+
+class Lookup(NamedTuple):
+    rows: Tensor
+    """The distinct rows to read from one table."""
+    inverse: Tensor
+    """For each id of the field, its place in `rows`."""
+
+
+class Bucket(NamedTuple):
+    """S sequences of similar length, padded on the right to L."""
+
+    items: Tensor
+    """[S, L] places among the distinct items."""
+    lengths: Tensor
+    targets: Tensor
+    """[S] a target of each sequence: its only one unless sequences are shared."""
+
+
+class Batch(NamedTuple):
+    lookups: dict[str, Lookup]
+    """By table. An item field has ids for each of the U items, and other fields for each of the T targets."""
+    bags: dict[str, Tensor]
+    """By multi-valued field, the offset at which each item's or target's ids start."""
+    buckets: list[Bucket]
+    shared: bool
+    """Whether a sequence serves many targets, so that the encoder must give a state for every position."""
+    readout: Tensor
+    """[T] each target's place among the buckets' states, flattened. One past the last stands for no history."""
+    candidates: Tensor
+    """[T, C] places among the distinct items."""
+    mask: Tensor
+    labels: Tensor
+
+    def map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
+        return _map(self, move)
+
+
+def _map(value: Any, move: Callable[[Tensor], Tensor]) -> Any:
+    match value:
+        case Tensor():
+            return move(value)
+        case tuple():
+            return type(value)(*(_map(part, move) for part in value))
+        case list():
+            return [_map(part, move) for part in value]
+        case dict():
+            return {name: _map(part, move) for name, part in value.items()}
+    return value

@@ -1,0 +1,116 @@
+"""From requests to a batch: each distinct id once, split into table rows, and sequences bucketed by length."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from .assignment import RowMap
+from .batch import Batch, Bucket, Lookup
+from .catalogue import Catalogue
+from .fields import ITEM, POPULARITY, USER
+from .hashing import distinct, key_of, uniforms
+from .jagged import Jagged
+from .requests import Requests
+from .sampler import PADDING
+from .vocabulary import UNKNOWN
+
+_MAX_BUCKETS = 4
+_MIN_SAVING = 1024
+"""Padded positions that one more bucket must save, to pay for another pass of the encoder."""
+
+
+@dataclass(frozen=True)
+class Hiding:
+    """Training hides some of what it knows, so that the fallbacks learn. No choice depends on the rank."""
+
+    key: int
+    rare: float
+    history: float
+
+
+@dataclass(frozen=True)
+class Collator:
+    catalogue: Catalogue
+    row_maps: dict[str, RowMap]
+    """By field. Other fields of the catalogue are not used."""
+
+    def __call__(self, requests: Requests, shared: bool = False, hiding: Hiding | None = None) -> Batch:
+        mask = requests.candidates != PADDING
+        events = requests.sequences.values
+        mentioned = np.concatenate([[UNKNOWN], events, np.maximum(requests.candidates, UNKNOWN).ravel()])
+        items, places = distinct(mentioned, self.catalogue.fields[ITEM].size)
+        sequences = Jagged(places[1 : 1 + len(events)], requests.sequences.offsets)
+
+        users, end = requests.user, requests.end
+        if hiding is not None and hiding.history:
+            key, identity = key_of(hiding.key, "history"), users.astype(np.int64)
+            end = np.where(uniforms(key, (identity << 32) + requests.past_events) < hiding.history, 0, end)
+            users = np.where(uniforms(key, identity) < hiding.history, UNKNOWN, users)
+
+        lookups, bags = self._lookups({ITEM: items, USER: users}, requests.context, hiding)
+        buckets, readout = _bucket(sequences, requests.sequence, end, shared)
+        return Batch(
+            lookups=lookups,
+            bags=bags,
+            buckets=buckets,
+            shared=shared,
+            readout=torch.from_numpy(readout),
+            candidates=torch.from_numpy(places[1 + len(events) :].reshape(mask.shape)),
+            mask=torch.from_numpy(mask),
+            labels=torch.from_numpy(requests.labels.astype(np.float32)),
+        )
+
+    def _hide(self, name: str, indices: np.ndarray, hiding: Hiding | None) -> np.ndarray:
+        if hiding is None or not hiding.rare:
+            return indices
+        chance = uniforms(key_of(hiding.key, name), indices.astype(np.int64))
+        return np.where(chance * (hiding.rare + self.catalogue.counts(name)[indices]) < hiding.rare, UNKNOWN, indices)
+
+    def _lookups(
+        self, owners: dict[str, np.ndarray], context: dict[str, Jagged], hiding: Hiding | None
+    ) -> tuple[dict[str, Lookup], dict[str, torch.Tensor]]:
+        lookups, bags = {}, {}
+        for name, row_map in self.row_maps.items():
+            field = self.catalogue.fields[name]
+            if name == POPULARITY:
+                # A hidden item stands in for a new one, which has no popularity either.
+                cells = self.catalogue.cells(name, self._hide(ITEM, owners[ITEM], hiding))
+            else:
+                cells = context[name] if field.owner == "context" else self.catalogue.cells(name, owners[field.owner])
+            if field.kind == "multi":
+                bags[name] = torch.from_numpy(cells.offsets[:-1])
+            for table, rows in row_map.rows(self._hide(name, cells.values, hiding)).items():
+                # `distinct` also refuses a row outside its table, which a fused kernel would read as row 0.
+                lookups[table] = Lookup(*map(torch.from_numpy, distinct(rows, row_map.tables[table])))
+        return lookups, bags
+
+
+def _cuts(lengths: np.ndarray) -> list[int]:
+    """Greedily split descending lengths where that saves the most padding."""
+    cuts = [0, len(lengths)]
+    while len(cuts) <= _MAX_BUCKETS and len(lengths):
+        savings = np.concatenate([(lengths[a] - lengths[a:b]) * np.arange(b - a, 0, -1) for a, b in pairwise(cuts)])
+        if savings.max() < _MIN_SAVING:
+            break
+        cuts = sorted([*cuts, int(savings.argmax())])
+    return cuts
+
+
+def _bucket(sequences: Jagged, sequence: np.ndarray, end: np.ndarray, shared: bool) -> tuple[list[Bucket], np.ndarray]:
+    lengths = sequences.lengths
+    order = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
+    target_of = np.zeros(len(sequences), np.int64)
+    target_of[sequence] = np.arange(len(sequence))
+    first_state = np.zeros(len(sequences), np.int64)
+    buckets, states = [], 0
+    for start, stop in pairwise(_cuts(lengths[order])):
+        members = order[start:stop]
+        if len(members):
+            padded = sequences.take(members).padded(0)
+            buckets.append(Bucket(*map(torch.from_numpy, (padded, lengths[members], target_of[members]))))
+            stride = padded.shape[1] if shared else 1
+            first_state[members] = states + stride * np.arange(len(members))
+            states += stride * len(members)
+    return buckets, np.where(end > 0, first_state[sequence] + (end - 1 if shared else 0), states)

@@ -1,0 +1,95 @@
+"""A prepared data set on disk. docs/data.md describes the format."""
+
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pydantic import BaseModel
+
+from .catalogue import Catalogue
+from .errors import QuorankError
+from .fields import Field
+from .folders import Manifest
+
+Split = Literal["train", "validation", "test"]
+BLOCKS_PER_PART = 256
+CONTEXT_PREFIX = "context."
+
+
+class Report(BaseModel):
+    rows_read: int
+    dropped: dict[str, int]
+    """Rows by reason."""
+    events: int
+    training_events: int
+    users: int
+    items: int
+    requests: dict[Split, int]
+    tied_share: float
+    """Events at the same time as their user's previous one. They keep file order."""
+    repeat_share: float
+    """Events whose user had the item before."""
+    sampler_fallbacks: int
+    notes: list[str] = []
+
+
+class DataManifest(Manifest):
+    FILE = "dataset.json"
+    DESCRIBES = "a prepared data set (make one with `quorank prepare`)"
+
+    fingerprint: str
+    files: dict[str, str]
+    """Size and checksum of every other file."""
+    fields: list[Field]
+    user_column: str
+    sources: list[str]
+    most_candidates: int
+    report: Report
+
+
+class BlockSizes(NamedTuple):
+    """Per block, so that an epoch can be laid out without reading any."""
+
+    rows: np.ndarray
+    targets: np.ndarray
+
+
+def part_path(folder: Path, split: Split, part: int) -> Path:
+    return folder / split / f"part-{part:05d}.parquet"
+
+
+class Dataset:
+    """Each split is a series of blocks: Parquet row groups that hold a random sample of users."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.manifest = DataManifest.read(folder)
+        self.catalogue = Catalogue(folder, self.manifest.fields)
+        self._footer = lru_cache(maxsize=64)(pq.read_metadata)
+
+    def check_files(self) -> None:
+        """Find missing or truncated files before any work starts. Pages are checksummed as they are read."""
+        for name, checksum in self.manifest.files.items():
+            path = self.folder / name
+            if not path.is_file() or path.stat().st_size != int(checksum.split(":")[0]):
+                raise QuorankError(f"{path} is missing or has changed since it was prepared; prepare the data again")
+
+    @cached_property
+    def _sizes(self) -> dict[str, np.ndarray]:
+        return dict(np.load(self.folder / "blocks.npz", allow_pickle=False))
+
+    def sizes(self, split: Split) -> BlockSizes:
+        return BlockSizes(*self._sizes[split].T)
+
+    def read_block(self, split: Split, block: int) -> pa.Table:
+        part, group = divmod(block, BLOCKS_PER_PART)
+        path = part_path(self.folder, split, part)
+        try:
+            with pq.ParquetFile(path, metadata=self._footer(path), page_checksum_verification=True) as file:
+                columns = [name for name in file.schema_arrow.names if name != "times"]
+                return file.read_row_group(group, columns, use_threads=False)
+        except (OSError, pa.ArrowInvalid) as error:
+            raise QuorankError(f"{path} cannot be read: {error}") from error

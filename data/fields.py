@@ -1,0 +1,94 @@
+"""A field is anything that gets an embedding: item ids, user ids, or a column about items, users or context."""
+
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import BaseModel
+
+from .errors import QuorankError
+from .jagged import Jagged, list_lengths
+from .vocabulary import UNKNOWN, Column, Vocabulary, as_text
+
+Owner = Literal["item", "user", "context"]
+Kind = Literal["id", "categorical", "multi", "numeric"]
+
+ITEM = "item"
+USER = "user"
+POPULARITY = "popularity"
+MAX_FIELD_VALUES = 1024
+"""Most values in one cell of a multi-valued column."""
+_NOT_A_NUMBER = ["na", "n/a", "null", "none", "-", "?"]
+
+
+def is_list(column: Column) -> bool:
+    return isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def labels_of(column: Column, what: str) -> Column:
+    """Like `as_text`, but any number may name a category."""
+    if pa.types.is_floating(column.type):
+        column = pc.if_else(pc.is_nan(column), None, column).cast(pa.large_string())
+    return as_text(column, what)
+
+
+def split_cells(column: Column, separator: str, what: str) -> Column:
+    """Read cells as lists. A text cell is split at `separator`, or at commas if it is written as `[a, b]`."""
+    if is_list(column):
+        return column
+    text = labels_of(column, what)
+    bracketed = pc.match_substring_regex(text, r"^\[.*\]$")
+    if pc.any(bracketed).as_py():
+        inner = pc.replace_substring_regex(text, r"""^\[\s*['"]?|['"]?\s*\]$""", "")
+        text = pc.if_else(bracketed, pc.replace_substring_regex(inner, r"""['"]?\s*,\s*['"]?""", separator), text)
+    return pc.split_pattern(text, separator)
+
+
+def numbers_of(column: Column, what: str) -> np.ndarray:
+    """Read a column as float64, with NaN for missing values."""
+    if pa.types.is_temporal(column.type):
+        column = column.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
+    elif pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+        text = as_text(column, what)
+        column = pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(_NOT_A_NUMBER)), None, text)
+    try:
+        return np.asarray(column.cast(pa.float64(), safe=False))
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        raise QuorankError(f"{what} must hold numbers: {error}") from error
+
+
+class Field(BaseModel, frozen=True):
+    name: str
+    owner: Owner
+    kind: Kind
+    column: str = ""
+    """The name in the user's files."""
+    size: int = 0
+    """Indices, the unknown one included."""
+    trained: int = 0
+    """Indices with training events."""
+    edges: tuple[float, ...] = ()
+    """Bucket boundaries of a numeric field."""
+    separator: str = "|"
+
+    def tokens(self, column: Column) -> tuple[Column, np.ndarray]:
+        """Return the text values of all cells, and how many each cell has."""
+        what = f"column {self.column!r}"
+        if self.kind != "multi":
+            return labels_of(column, what), np.ones(len(column), np.int64)
+        cells = split_cells(column, self.separator, what)
+        lengths = list_lengths(cells)
+        if lengths.max(initial=0) > MAX_FIELD_VALUES:
+            raise QuorankError(f"{what} has a cell of {lengths.max()} values; the limit is {MAX_FIELD_VALUES}")
+        return labels_of(pc.list_flatten(cells), what), lengths
+
+    def encode(self, column: Column, vocabulary: Vocabulary | None) -> Jagged:
+        """Return each cell's indices: at least one, and exactly one unless the field is multi-valued."""
+        if vocabulary is None:
+            values = numbers_of(column, f"column {self.column!r}")
+            buckets = np.searchsorted(self.edges, values, side="right") + 1
+            return Jagged.singles(np.where(np.isnan(values), UNKNOWN, buckets).astype(np.int32))
+        tokens, lengths = self.tokens(column)
+        cells = Jagged.from_lengths(vocabulary.encode(tokens), lengths)
+        return cells.keep(cells.values != UNKNOWN).fill_empty(UNKNOWN)

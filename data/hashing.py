@@ -1,0 +1,67 @@
+"""Counter-based randomness and hash tables. A draw depends on its key alone, never on who drew before."""
+
+import hashlib
+
+import numpy as np
+from numba import njit
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def key_of(*parts: int | str) -> int:
+    """Derive a 63-bit seed from a path such as (seed, stage, epoch)."""
+    text = "/".join(map(str, parts))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
+
+
+@njit(inline="always", cache=True)
+def mix(key: int | np.uint64, counter: int | np.uint64) -> np.uint64:
+    """Output number `counter` of the SplitMix64 generator seeded with `key`."""
+    x = np.uint64(key) + (np.uint64(counter) + np.uint64(1)) * _GOLDEN
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+@njit(inline="always", cache=True)
+def below(bits: np.uint64, bound: int) -> np.int64:
+    """Map the high half of `bits` to [0, bound), for a bound under 2^32."""
+    return np.int64(((bits >> np.uint64(32)) * np.uint64(bound)) >> np.uint64(32))
+
+
+@njit(inline="always", cache=True)
+def slot_of(value: int, slots: int) -> np.int64:
+    return below(np.uint64(value) * _GOLDEN, slots)
+
+
+@njit(nogil=True, cache=True)
+def uniforms(key: int, counters: np.ndarray) -> np.ndarray:
+    """One number in [0, 1) for each counter."""
+    result = np.empty(len(counters))
+    for i in range(len(counters)):
+        result[i] = (mix(key, counters[i]) >> np.uint64(11)) * 2.0**-53
+    return result
+
+
+@njit(nogil=True, cache=True)
+def distinct(values: np.ndarray, bound: int) -> tuple[np.ndarray, np.ndarray]:
+    """Like `np.unique(values, return_inverse=True)` for values below `bound`, unsorted and in linear time."""
+    direct = bound <= 3 * len(values)
+    slots = bound if direct else 3 * len(values)
+    table = np.full(slots, -1, np.int32)
+    found = np.empty(len(values), np.int64)
+    inverse = np.empty(len(values), np.int64)
+    count = 0
+    for i in range(len(values)):
+        value = np.int64(values[i])
+        if value < 0 or value >= bound:
+            raise IndexError("an id is outside its table")
+        slot = value if direct else slot_of(value, slots)
+        while table[slot] >= 0 and found[table[slot]] != value:
+            slot = slot + 1 if slot + 1 < slots else 0
+        if table[slot] < 0:
+            table[slot] = count
+            found[count] = value
+            count += 1
+        inverse[i] = table[slot]
+    return found[:count], inverse

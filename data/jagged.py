@@ -1,0 +1,89 @@
+"""Rows of different lengths, as two flat arrays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Concatenate `arange(start, start + length)` for each pair."""
+    offsets = offsets_of(lengths)
+    return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+
+
+@dataclass(frozen=True)
+class Jagged:
+    """Row `i` is `values[offsets[i]:offsets[i + 1]]`."""
+
+    values: np.ndarray
+    offsets: np.ndarray
+
+    @classmethod
+    def from_lengths(cls, values: np.ndarray, lengths: np.ndarray) -> Self:
+        return cls(values, offsets_of(lengths))
+
+    @classmethod
+    def singles(cls, values: np.ndarray) -> Self:
+        return cls(values, np.arange(len(values) + 1))
+
+    @classmethod
+    def from_arrow(cls, lists: pa.Array | pa.ChunkedArray) -> Self:
+        return cls.from_lengths(np.asarray(pc.list_flatten(lists)), list_lengths(lists))
+
+    @classmethod
+    def from_padded(cls, padded: np.ndarray, mask: np.ndarray) -> Self:
+        return cls.from_lengths(padded[mask], mask.sum(1))
+
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> Self:
+        return cls.from_lengths(np.concatenate([p.values for p in parts]), np.concatenate([p.lengths for p in parts]))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    @property
+    def row_of_value(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self)), self.lengths)
+
+    def slices(self, rows: np.ndarray, starts: np.ndarray | int, ends: np.ndarray) -> Self:
+        """Take `[start:end]` of each given row."""
+        return self.from_lengths(self.values[ranges(self.offsets[rows] + starts, ends - starts)], ends - starts)
+
+    def take(self, rows: np.ndarray) -> Self:
+        return self.slices(rows, 0, self.offsets[rows + 1] - self.offsets[rows])
+
+    def keep(self, mask: np.ndarray) -> Self:
+        """Keep the values under `mask`, each in its row."""
+        return type(self)(self.values[mask], offsets_of(mask)[self.offsets])
+
+    def fill_empty(self, value: int) -> Self:
+        lengths = self.lengths
+        return self.from_lengths(np.insert(self.values, self.offsets[:-1][lengths == 0], value), np.maximum(lengths, 1))
+
+    def padded(self, fill: int, width: int | None = None) -> np.ndarray:
+        lengths = self.lengths
+        width = int(lengths.max(initial=1)) if width is None else width
+        padded = np.full((len(self), width), fill, self.values.dtype)
+        padded[np.arange(width) < lengths[:, None]] = self.values
+        return padded
+
+    def to_arrow(self) -> pa.Array:
+        return pa.ListArray.from_arrays(pa.array(self.offsets, pa.int32()), pa.array(self.values))
+
+
+def list_lengths(lists: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    return np.asarray(pc.list_value_length(lists).fill_null(0)).astype(np.int64)

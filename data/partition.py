@@ -1,0 +1,48 @@
+"""Complementary partitions (Shi et al., 2020): how a number is split into one row of each of several tables."""
+
+import math
+from typing import Any, Self
+
+from pydantic import BaseModel
+
+
+def _root(ids: int, parts: int) -> int:
+    """The smallest radix whose `parts`-th power reaches `ids`."""
+    radix = max(1, int(ids ** (1 / parts)) - 1)
+    while radix**parts < ids:
+        radix += 1
+    return radix
+
+
+class Partition(BaseModel, frozen=True):
+    """Number `i` reads row `i // divisors[j] % sizes[j]` of table `j`."""
+
+    divisors: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @classmethod
+    def modulo(cls, rows: int) -> Self:
+        """One table: full if it has a row for each id, and the hashing trick otherwise."""
+        return cls(divisors=(1,), sizes=(rows,))
+
+    @classmethod
+    def mixed_radix(cls, ids: int, parts: int = 2, radix: int | None = None) -> Self:
+        """The digits of the number, the top one as large as needed. Two parts are the quotient and the remainder."""
+        radix = radix or _root(ids, parts)
+        divisors = tuple(radix**power for power in reversed(range(parts)))
+        return cls(divisors=divisors, sizes=(-(-ids // divisors[0]), *[radix] * (parts - 1)))
+
+    @classmethod
+    def chinese_remainder(cls, ids: int, parts: int = 2, radix: int | None = None) -> Self:
+        """Remainders by pairwise coprime moduli whose product reaches `ids`. All but the first are near `radix`."""
+        moduli: list[int] = []
+        for part in range(parts):
+            modulus = radix or _root(ids, parts) if part < parts - 1 else -(-ids // math.prod(moduli))
+            while math.gcd(modulus, math.prod(moduli)) != 1:
+                modulus += 1
+            moduli.append(modulus)
+        return cls(divisors=(1,) * parts, sizes=tuple(reversed(moduli)))
+
+    def split(self, numbers: Any) -> list[Any]:
+        """Split integers, or a NumPy array or tensor of them, in exact integer arithmetic."""
+        return [numbers // divisor % size for divisor, size in zip(self.divisors, self.sizes, strict=True)]

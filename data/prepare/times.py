@@ -1,0 +1,80 @@
+"""Choose the SQL that turns a time column into an exactly ordered number."""
+
+import re
+
+import duckdb
+
+from ..errors import QuorankError
+
+_UNREADABLE_SHARE = 0.01
+_DATES = [
+    *(f"{first}{mark}{second}{mark}{year}" for year in ("%Y", "%y") for mark in "/.-"
+      for first, second in (("%d", "%m"), ("%m", "%d"))),
+    "%Y/%m/%d", "%Y.%m.%d", "%Y-%m-%d", "%d-%b-%Y", "%d-%b-%y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y",
+    "%a, %d %b %Y", "%d/%b/%Y",
+]  # fmt: skip
+_CLOCKS = ["", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p", " %H:%M:%S %z", " %H:%M:%S %Z"]
+_TEXT = "trim(time)"
+
+
+def _literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def _by_format(formats: list[str], guard: str = "") -> str:
+    parsed = f"epoch_us(try_strptime({_TEXT}, [{', '.join(map(_literal, formats))}]))"
+    return f"CASE WHEN regexp_matches(time, {_literal(guard)}) THEN {parsed} END" if guard else parsed
+
+
+def _readings() -> dict[str, str]:
+    readings = {
+        "integers": f"CASE WHEN regexp_full_match({_TEXT}, '[+-]?\\d+') THEN TRY_CAST(time AS BIGINT) END",
+        "numbers": "CASE WHEN isfinite(TRY_CAST(time AS DOUBLE)) THEN TRY_CAST(time AS DOUBLE) END",
+        "ISO 8601": "CASE WHEN regexp_matches(time, '^\\s*\\d{4}') THEN epoch_us(TRY_CAST(time AS TIMESTAMPTZ)) END",
+    }
+    for date in _DATES:
+        # %Y also takes a year of two digits, which would make 01/02/03 fit twice.
+        guard = re.sub(r"%[a-zA-Z]", lambda code: r"\d{4}" if code[0] == "%Y" else r"\w+", re.escape(date))
+        readings[date] = _by_format([date + clock for clock in _CLOCKS], guard)
+    return readings
+
+
+def time_expression(db: duckdb.DuckDBPyConnection, what: str, time_format: str | None) -> str:
+    """Return SQL for the column `time` of table `raw`. It gives NULL for a time that is missing or unreadable."""
+    kind = str(db.sql("SELECT time FROM raw").types[0])
+    if kind.startswith(("TIMESTAMP", "DATE")):
+        return "epoch_us(time)"
+    if kind.endswith(("INT", "INTEGER")):
+        return "time::BIGINT"
+    if kind.startswith(("DOUBLE", "FLOAT", "DECIMAL")):
+        return "CASE WHEN isfinite(time::DOUBLE) THEN time::DOUBLE END"
+    if kind != "VARCHAR":
+        raise QuorankError(f"{what} has type {kind}; times must be numbers, timestamps or text")
+    try:
+        return _for_text(db, what, {time_format: _by_format([time_format])} if time_format else _readings())
+    except duckdb.InvalidInputException as error:
+        raise QuorankError(f"--time-format {time_format!r}: {str(error).splitlines()[0]}") from error
+
+
+def _for_text(db: duckdb.DuckDBPyConnection, what: str, readings: dict[str, str]) -> str:
+    present = f"(SELECT time FROM raw WHERE {_TEXT} <> '')"
+
+    def counts(rows: str) -> tuple[int, dict[str, int]]:
+        columns = "".join(f", count({sql})" for sql in readings.values())
+        total, *parsed = db.sql(f"SELECT count(*) {columns} FROM {rows}").fetchall()[0]
+        return total, dict(zip(readings, parsed, strict=True))
+
+    total, parsed = counts(f"(FROM {present} LIMIT 200)")
+    readings = {name: sql for name, sql in readings.items() if 2 * parsed[name] >= max(parsed.values())}
+    total, parsed = counts(present)
+    best, *rivals = [name for name in readings if parsed[name] == max(parsed.values())]
+    if total - parsed[best] > _UNREADABLE_SHARE * total:
+        value = db.sql(f"SELECT time FROM {present} WHERE {readings[best]} IS NULL LIMIT 1").fetchall()[0][0]
+        raise QuorankError(
+            f"{what} has {total - parsed[best]:,} of {total:,} times that cannot be read, such as {value[:60]!r}; "
+            "spell them all one way, and give that way with --time-format"
+        )
+    for rival in rivals if best.startswith("%") else []:
+        for (value,) in db.sql(f"SELECT time FROM {present} WHERE {readings[best]} <> {readings[rival]} LIMIT 1").fetchall():
+            raise QuorankError(f"{what} is ambiguous: {value!r} fits both {best} and {rival}; choose with --time-format")
+    return readings[best]

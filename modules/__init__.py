@@ -1,0 +1,1 @@
+"""Torch modules. Knows nothing of files or Lightning."""

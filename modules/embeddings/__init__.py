@@ -1,0 +1,1 @@
+"""Quotient-remainder embeddings, and the tables behind them."""

@@ -1,0 +1,47 @@
+"""An id's rows, combined into its vector."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .layout import PATH_WIDTH, FieldLayout
+
+
+class Composer(nn.Module):
+    """Maps one [..., width] tensor for each of `layout.tables` to [..., dim].
+
+    Beyond Shi et al.: an id's own row is added last; `features` projects the parts back to `dim`, which is what a
+    network's first layer would do with them; and the transformations of `path` are residual.
+    """
+
+    def __init__(self, layout: FieldLayout) -> None:
+        super().__init__()
+        self.combine, self.parts = layout.combine, len(layout.partition.sizes)
+        if self.combine == "features":
+            self.projection = nn.Linear(self.parts * layout.dim, layout.dim, bias=False)
+
+    def forward(self, rows: Sequence[Tensor]) -> Tensor:
+        vector, *others = rows[: self.parts]
+        match self.combine:
+            case "sum":
+                vector = sum(others, start=vector)
+            case "product":
+                vector = math.prod(others, start=vector)
+            case "concat":
+                vector = torch.cat([vector, *others], -1)
+            case "features":
+                vector = self.projection(torch.cat([vector, *others], -1))
+            case "path":
+                for weights in others:
+                    down, up = weights.unflatten(-1, (2, PATH_WIDTH, vector.shape[-1])).unbind(-3)
+                    hidden = torch.tanh((down * vector.unsqueeze(-2)).sum(-1, keepdim=True) + 0.5)
+                    vector = vector + (hidden * up).sum(-2) / PATH_WIDTH
+        return sum(rows[self.parts :], start=vector)
+
+
+def pool(vectors: Tensor, offsets: Tensor, mode: str = "mean") -> Tensor:
+    """Pool consecutive [ids, dim] vectors into the bags that start at `offsets`."""
+    return functional.embedding_bag(torch.arange(len(vectors), device=vectors.device), vectors, offsets, mode=mode)

@@ -1,0 +1,186 @@
+"""Which tables a field has, and how a budget decides their sizes. Imports no torch."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pydantic import BaseModel
+
+from ...data.errors import QuorankError, suggestion
+from ...data.partition import Partition
+from ..settings import Combine, EmbeddingSettings, TableSettings
+
+PATH_WIDTH = 4
+"""Hidden units of the transformation that a path-based table's row stands for."""
+_STD = 0.05
+_RESERVED_OWN_ROWS = 2
+
+
+class Table(NamedTuple):
+    name: str
+    rows: int
+    dim: int
+    mean: float = 0.0
+    std: float = _STD
+
+    @property
+    def bytes(self) -> int:
+        """Float32 weights, and one Adagrad accumulator a row."""
+        return 4 * self.rows * (self.dim + 1)
+
+
+class FieldLayout(BaseModel, frozen=True):
+    name: str
+    ids: int
+    """Ids with training events."""
+    dim: int
+    partition: Partition
+    combine: Combine = "sum"
+    own_rows: int = 0
+
+    @property
+    def tables(self) -> list[Table]:
+        """One for each part of the partition, then the table of own rows if there is one."""
+        sizes = self.partition.sizes
+        names = {1: [""], 2: ["__quotient", "__remainder"]}.get(len(sizes), [f"__part{i}" for i in range(len(sizes))])
+        dim = self.dim // len(sizes) if self.combine == "concat" else self.dim
+        first = Table(self.name + names[0], sizes[0], dim)
+        match self.combine:
+            case "product":
+                later = first._replace(mean=1.0, std=4 * _STD)
+            case "path":
+                later = first._replace(dim=2 * PATH_WIDTH * dim, std=2 * _STD)
+            case _:
+                later = first._replace(std=_STD / 4)
+        tables = [first, *(later._replace(name=self.name + n, rows=r) for n, r in zip(names[1:], sizes[1:], strict=True))]
+        return tables + [Table(f"{self.name}__own", self.own_rows, self.dim, std=_STD / 4)] * bool(self.own_rows)
+
+    @property
+    def parameters(self) -> int:
+        projection = len(self.partition.sizes) * self.dim**2 if self.combine == "features" else 0
+        return projection + sum(table.rows * table.dim for table in self.tables)
+
+    @property
+    def compression(self) -> float:
+        return max(self.ids, 1) * self.dim / self.parameters
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a field asks of its tables."""
+
+    name: str
+    ids: int
+    frequent: int
+    """Ids with enough events for a row of their own."""
+    multi_valued: bool = False
+    is_id: bool = True
+
+
+def plan_layouts(demands: Sequence[Demand], dim: int, settings: EmbeddingSettings) -> list[FieldLayout]:
+    names = [demand.name for demand in demands]
+    for name in settings.tables.keys() - set(names):
+        raise QuorankError(f"embedding.tables.{name}: the model's fields are {', '.join(names)}{suggestion(name, names)}")
+    planners = [_Planner(demand, dim, settings.of(demand.name), settings) for demand in demands]
+    layouts = [planner.plan() for planner in planners]
+    if settings.memory is None or _bytes(layouts) <= settings.memory:
+        return layouts
+
+    def squeezed(compression: float) -> list[FieldLayout]:
+        return [planner.squeeze(layout, compression) for planner, layout in zip(planners, layouts, strict=True)]
+
+    low, high = 1.0, 2.0**64
+    if (least := _bytes(squeezed(high))) > settings.memory:
+        raise QuorankError(
+            f"embedding.memory is {settings.memory:,} bytes, but the tables need at least {least:,}; "
+            "raise it or embedding.parts, or lower model.dim"
+        )
+    while high > 1.001 * low:
+        middle = math.sqrt(low * high)
+        low, high = (low, middle) if _bytes(squeezed(middle)) <= settings.memory else (middle, high)
+    return squeezed(high)
+
+
+def _bytes(layouts: Sequence[FieldLayout]) -> int:
+    return sum(table.bytes for layout in layouts for table in layout.tables)
+
+
+class _Planner:
+    def __init__(self, demand: Demand, dim: int, settings: TableSettings, shared: EmbeddingSettings) -> None:
+        self.demand, self.dim, self.settings = demand, dim, settings
+        named = "compression" in shared.tables.get(demand.name, {})
+        budgeted = settings.compression != "auto" and (demand.is_id or named)
+        self.stays_full = settings.kind == "full" or (demand.ids <= settings.threshold and not budgeted)
+        self.combine: Combine = (
+            settings.combine if settings.combine != "auto" else "product" if demand.multi_valued else "sum"
+        )
+        if self.combine == "concat" and dim % (4 * settings.parts) and not self.stays_full:
+            raise QuorankError(f"embedding.combine concat needs a model.dim that is a multiple of {4 * settings.parts}")
+
+    def plan(self) -> FieldLayout:
+        full, compression = self._one_table(self.demand.ids + 1), self.settings.compression
+        if self.stays_full:
+            return full
+        if compression == "auto":
+            own_rows = (self.demand.frequent + _RESERVED_OWN_ROWS) * self.settings.own_rows
+            layout = self._qr(self.settings.group, own_rows)
+            if layout.parameters >= full.parameters:
+                return full
+            return layout if self.settings.kind == "qr" else self._one_table(layout.parameters // self.dim)
+        layout = self._within(compression)
+        if layout.parameters > self._budget(compression):
+            raise QuorankError(
+                f"embedding.compression {compression:g} cannot be met for the {self.demand.ids:,} ids of "
+                f"{self.demand.name!r}: the most is {math.floor(layout.compression * 100) / 100}; "
+                "lower it, or raise embedding.parts"
+            )
+        return layout
+
+    def squeeze(self, layout: FieldLayout, compression: float) -> FieldLayout:
+        """Compress further for a memory budget, unless the user fixed this table's size."""
+        if self.stays_full or self.settings.compression != "auto" or layout.compression >= compression:
+            return layout
+        return min(layout, self._within(compression), key=lambda option: option.parameters)
+
+    def _budget(self, compression: float) -> int:
+        return int(self.demand.ids * self.dim / compression)
+
+    def _within(self, compression: float) -> FieldLayout:
+        """The best layout within the budget, or the smallest possible one."""
+        budget = self._budget(compression)
+        if self.settings.kind == "hash":
+            return self._one_table(max(budget // self.dim, 1))
+        for_own = min(budget // 2, self.demand.frequent * self.dim) * self.settings.own_rows
+        options = []
+        for radix in self._radices():
+            options.append(self._qr(radix))
+            if options[-1].parameters <= budget - for_own:
+                break
+        layout = min(options, key=lambda option: option.parameters)
+        spare = min((budget - layout.parameters) // self.dim, self.demand.ids + _RESERVED_OWN_ROWS)
+        usable = self.settings.own_rows and spare > _RESERVED_OWN_ROWS
+        return layout.model_copy(update={"own_rows": spare}) if usable else layout
+
+    def _radices(self) -> Iterator[int]:
+        # Concatenation, a plain sum and their kin are all smallest near the root; path-based tables below it.
+        root = Partition.mixed_radix(self.demand.ids + 1, self.settings.parts).sizes[-1]
+        radix = 2
+        while radix < root - 8:
+            yield radix
+            radix += 1 + radix // 16
+        yield from range(max(root - 8, 2), root + 2)
+
+    def _one_table(self, rows: int) -> FieldLayout:
+        return FieldLayout(name=self.demand.name, ids=self.demand.ids, dim=self.dim, partition=Partition.modulo(rows))
+
+    def _qr(self, radix: int, own_rows: int = 0) -> FieldLayout:
+        make = Partition.mixed_radix if self.settings.partition == "mixed_radix" else Partition.chinese_remainder
+        return FieldLayout(
+            name=self.demand.name,
+            ids=self.demand.ids,
+            dim=self.dim,
+            partition=make(self.demand.ids + 1, self.settings.parts, radix),
+            combine=self.combine,
+            own_rows=own_rows,
+        )

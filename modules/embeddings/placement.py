@@ -1,0 +1,38 @@
+"""Whether a table is sharded or replicated. Imports no torch."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+from ...data.errors import QuorankError
+from ..settings import EmbeddingSettings
+from .layout import FieldLayout, Table
+
+REPLICATE_UP_TO = 8 << 20
+"""Bytes. DDP sends a replicated table's whole gradient each step, which is cheap only while the table is small."""
+RESERVED_SHARE = 0.15
+"""Of each device, for the dense model and activations."""
+INSTALL_TORCHREC = (
+    "install it with `pip install torchrec==1.8.0 fbgemm-gpu==1.8.0` on GPU nodes, or on CPUs with `pip install "
+    "fbgemm-gpu-cpu==1.8.0 tensordict torchmetrics==1.0.3 pyre-extensions && pip install --no-deps torchrec==1.8.0`"
+)
+
+
+def has_torchrec() -> bool:
+    return find_spec("torchrec") is not None and find_spec("fbgemm_gpu") is not None
+
+
+def sharding_type(table: Table, ranks: int) -> str:
+    """By rows, unless the table is so short that a rank would be left with none."""
+    return "row_wise" if 1 < ranks and (ranks - 1) * -(-table.rows // ranks) < table.rows else "table_wise"
+
+
+def sharded_tables(layouts: Sequence[FieldLayout], settings: EmbeddingSettings, ranks: int, can_shard: bool) -> list[Table]:
+    sharded = []
+    for layout in layouts:
+        placement = settings.of(layout.name).placement
+        if placement == "sharded" and not can_shard:
+            raise QuorankError(f"embedding.placement sharded needs TorchRec; {INSTALL_TORCHREC}")
+        for table in layout.tables:
+            if placement == "sharded" or (placement == "auto" and can_shard and ranks > 1 and table.bytes > REPLICATE_UP_TO):
+                sharded.append(table)
+    return sharded

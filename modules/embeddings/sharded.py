@@ -1,0 +1,107 @@
+"""Tables sharded by TorchRec, and updated inside FBGEMM's backward kernel. The only importer of either."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from torch import Tensor, nn
+from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
+from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
+from torchrec.distributed.planner.types import PlannerError
+from torchrec.distributed.types import ShardingEnv
+
+from ...data.errors import QuorankError
+from .layout import Table
+from .placement import RESERVED_SHARE, sharding_type
+from .tables import ADAGRAD_EPS, initialise
+
+# Their notices are addressed to TorchRec's own callers, not to ours.
+logging.getLogger("torchrec").setLevel(logging.ERROR)
+logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
+
+
+def _collections(tables: Sequence[Table]) -> nn.ModuleDict:
+    """One collection for each width, on the meta device, so that no rank ever holds a whole table."""
+    configs = defaultdict(list)
+    for table in tables:
+        config = EmbeddingConfig(name=table.name, num_embeddings=table.rows, embedding_dim=table.dim)
+        config.feature_names, config.init_fn = [table.name], lambda weight: weight
+        configs[f"width{table.dim}"].append(config)
+    return nn.ModuleDict({key: EmbeddingCollection(c, device=torch.device("meta")) for key, c in configs.items()})
+
+
+def _sharders() -> list[Any]:
+    fused = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "eps": ADAGRAD_EPS, "learning_rate": 0.0}
+    return [EmbeddingCollectionSharder(fused_params=fused)]
+
+
+def _planner(tables: Sequence[Table], ranks: int, local_ranks: int, device: torch.device) -> EmbeddingShardingPlanner:
+    # Left free, the planner may pick data-parallel or column-wise tables, which change the update rule.
+    constraints = {
+        table.name: ParameterConstraints(sharding_types=[sharding_type(table, ranks)], compute_kernels=["fused"])
+        for table in tables
+    }
+    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+    return EmbeddingShardingPlanner(
+        topology=Topology(world_size=ranks, local_world_size=local_ranks, compute_device=device.type, hbm_cap=memory),
+        constraints=constraints,
+        storage_reservation=FixedPercentageStorageReservation(RESERVED_SHARE),
+    )
+
+
+class ShardedTables:
+    def __init__(self, tables: Sequence[Table], seed: int, device: torch.device, local_ranks: int) -> None:
+        self.names = [table.name for table in tables]
+        collections, sharders, group = _collections(tables), _sharders(), dist.group.WORLD
+        assert group is not None
+        self._members = {key: [c.name for c in _configs(module)] for key, module in collections.items()}
+        try:
+            plan = _planner(tables, group.size(), local_ranks, device).collective_plan(collections, sharders, group)
+        except PlannerError as error:
+            raise QuorankError("the tables do not fit these devices; see `quorank plan`, or set embedding.memory") from error
+        self._model: Any = DistributedModelParallel(
+            collections, ShardingEnv.from_process_group(group), device, plan, sharders, init_data_parallel=False
+        )
+        weights, optimizer = self._model.state_dict(), self._model.fused_optimizer.state_dict()["state"]
+        self._state: dict[str, Any] = {}
+        for table in tables:
+            key = f"width{table.dim}.embeddings.{table.name}.weight"
+            self._state[f"{table.name}.weight"] = weights[key]
+            # A rank that holds no shard of a table has no accumulator for it either.
+            if key in optimizer:
+                self._state[f"{table.name}.accumulator"] = optimizer[key][f"{table.name}.momentum1"]
+            for shard in weights[key].local_shards():
+                initialise(shard.tensor, table, shard.metadata.shard_offsets[0], seed)
+
+    def __call__(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """All of a rank's rows travel as one example, so that ranks may ask for different numbers, or none."""
+        pending = []
+        for key, names in self._members.items():
+            values, counts = torch.cat([rows[name] for name in names]), [len(rows[name]) for name in names]
+            lengths = torch.tensor(counts).to(values.device, non_blocking=True)
+            ids = KeyedJaggedTensor(keys=names, values=values, lengths=lengths, stride=1, length_per_key=counts)
+            pending.append(self._model.module[key](ids))
+        return {name: jagged.values() for result in pending for name, jagged in result.wait().items()}
+
+    def set_learning_rate(self, rate: float) -> None:
+        for group in self._model.fused_optimizer.param_groups:
+            group["lr"] = rate
+        # This is what pushes the rate into the kernels, which read it during the forward pass.
+        self._model.fused_optimizer.zero_grad()
+
+    def step(self) -> None:
+        """The backward pass has already updated the rows."""
+
+    def state(self) -> dict[str, Tensor]:
+        return self._state
+
+
+def _configs(collection: Any) -> list[EmbeddingConfig]:
+    return collection.embedding_configs()

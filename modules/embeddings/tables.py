@@ -1,0 +1,115 @@
+"""Embedding tables behind one interface. Both placements start alike and train by row-wise Adagrad."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ...data.hashing import key_of
+from .layout import Table
+
+ADAGRAD_EPS = 1e-6
+_INIT_ROWS = 4096
+
+
+def initialise(weight: Tensor, table: Table, first_row: int, seed: int) -> None:
+    """Fill rows from `first_row` on. A row's values depend on its number, not on the shard that holds it."""
+    last_row = first_row + len(weight)
+    for start in range(first_row - first_row % _INIT_ROWS, last_row, _INIT_ROWS):
+        generator = torch.Generator().manual_seed(key_of(seed, table.name, start))
+        chunk = torch.empty(min(_INIT_ROWS, table.rows - start), table.dim).normal_(table.mean, table.std, generator=generator)
+        low, high = max(start, first_row), min(start + _INIT_ROWS, last_row)
+        weight.detach()[low - first_row : high - first_row] = chunk[low - start : high - start]
+
+
+class TableGroup(Protocol):
+    names: list[str]
+
+    def __call__(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Map distinct rows [n] of each table to their values [n, width]."""
+        ...
+
+    def set_learning_rate(self, rate: float) -> None: ...
+
+    def step(self) -> None:
+        """Finish the update, after the backward pass."""
+        ...
+
+    def state(self) -> dict[str, Tensor]:
+        """`TABLE.weight` and `TABLE.accumulator`, named alike for every placement and sharing its memory."""
+        ...
+
+
+class ReplicatedTables(nn.Module):
+    """Whole tables on every rank. DDP averages dense gradients; a lone rank touches only the rows it read."""
+
+    def __init__(self, weights: Mapping[str, Tensor], sparse: bool = True) -> None:
+        super().__init__()
+        self.names, self._sparse, self._rate = list(weights), sparse, 0.0
+        self.weights = nn.ParameterList(weights.values())
+        self._accumulators = [weight.new_zeros(len(weight)) for weight in weights.values()]
+
+    @classmethod
+    def create(cls, tables: Sequence[Table], seed: int, device: torch.device, sparse: bool) -> "ReplicatedTables":
+        weights = {table.name: torch.empty(table.rows, table.dim, device=device) for table in tables}
+        for table in tables:
+            initialise(weights[table.name], table, 0, seed)
+        return cls(weights, sparse)
+
+    def forward(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        pairs = zip(self.names, self.weights, strict=True)
+        return {name: functional.embedding(rows[name], weight, sparse=self._sparse) for name, weight in pairs}
+
+    def set_learning_rate(self, rate: float) -> None:
+        self._rate = rate
+
+    @torch.no_grad()
+    def step(self) -> None:
+        for weight, accumulator in zip(self.weights, self._accumulators, strict=True):
+            if weight.grad is None:
+                continue
+            # The rows are distinct, so a sparse gradient needs no coalescing.
+            rows = weight.grad._indices()[0] if self._sparse else torch.arange(len(weight), device=weight.device)
+            gradient = weight.grad._values() if self._sparse else weight.grad
+            accumulator.index_add_(0, rows, gradient.square().mean(1))
+            scale = -self._rate / (accumulator[rows].sqrt() + ADAGRAD_EPS)
+            weight.index_add_(0, rows, gradient * scale[:, None])
+            weight.grad = None
+
+    def state(self) -> dict[str, Tensor]:
+        state = {}
+        for name, weight, accumulator in zip(self.names, self.weights, self._accumulators, strict=True):
+            state |= {f"{name}.weight": weight.detach(), f"{name}.accumulator": accumulator}
+        return state
+
+
+class Tables(nn.Module):
+    """Only replicated tables are registered as parameters, so DDP and `.to()` never see a shard."""
+
+    def __init__(self, replicated: ReplicatedTables, sharded: TableGroup | None = None) -> None:
+        super().__init__()
+        self.replicated = replicated
+        self._groups: list[TableGroup] = [replicated] if sharded is None else [sharded, replicated]
+        self._frozen = False
+
+    def freeze(self, frozen: bool) -> None:
+        self._frozen = frozen
+        self.requires_grad_(not frozen)
+
+    def forward(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        # A fused kernel updates in its backward pass whatever `requires_grad` says.
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self._frozen):
+            return {name: values for group in self._groups for name, values in group(rows).items()}
+
+    def set_learning_rate(self, rate: float) -> None:
+        for group in self._groups:
+            group.set_learning_rate(rate)
+
+    def step(self) -> None:
+        for group in self._groups:
+            group.step()
+
+    def state(self) -> dict[str, Tensor]:
+        return {name: tensor for group in self._groups for name, tensor in group.state().items()}

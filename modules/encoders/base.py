@@ -1,0 +1,66 @@
+"""The interface of every encoder. S is sequences, L their padded length and D is `model.dim`."""
+
+import pkgutil
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...data.errors import QuorankError
+from ..settings import ENCODERS, ModelSettings
+
+
+class History(NamedTuple):
+    vectors: Tensor
+    """[S, L, D], oldest first. Positions from a sequence's length on hold arbitrary vectors."""
+    lengths: Tensor
+    """[S], at least 1."""
+    items: Tensor
+    """[S, L] numbers that are equal where the items are."""
+    user: Tensor
+    """[S, D] the user id's embedding if the encoder sets `uses_user_id`, and otherwise zeros."""
+
+    @property
+    def positions(self) -> Tensor:
+        return torch.arange(self.vectors.shape[1], device=self.vectors.device)
+
+    def at_last(self, states: Tensor) -> Tensor:
+        """Pick [S, 1, width] from [S, L, width], at each sequence's last event."""
+        return states.gather(1, (self.lengths - 1)[:, None, None].expand(-1, 1, states.shape[2]))
+
+    def visible(self, last_only: bool) -> Tensor:
+        """Which positions each query may read: [S, 1, L] for the last events, or [1, L, L] for all of them."""
+        queries = (self.lengths - 1)[:, None] if last_only else self.positions[None]
+        return self.positions <= queries[..., None]
+
+
+class Encoder(nn.Module):
+    uses_user_id: ClassVar[bool] = False
+
+    def __init__(self, settings: ModelSettings, max_history: int) -> None:
+        super().__init__()
+
+    def forward(self, history: History) -> Tensor:
+        """Return [S, D]."""
+        raise NotImplementedError
+
+
+class CausalEncoder(Encoder):
+    """An encoder whose state at a position ignores later ones, so that one pass trains every position."""
+
+    def states(self, history: History, last_only: bool) -> Tensor:
+        """Return [S, L, D], or [S, 1, D] at the last events. Skip the work that `last_only` makes needless."""
+        raise NotImplementedError
+
+    def forward(self, history: History) -> Tensor:
+        return self.states(history, last_only=True)[:, 0]
+
+
+def encoder_class(name: str) -> type[Encoder]:
+    try:
+        found = pkgutil.resolve_name(ENCODERS.get(name, name))
+    except (ImportError, AttributeError) as error:
+        raise QuorankError(f"model.encoder {name} cannot be imported: {error}; install it or set PYTHONPATH") from error
+    if not (isinstance(found, type) and issubclass(found, Encoder)):
+        raise QuorankError(f"model.encoder {name} must be a subclass of quorank.modules.encoders.base.Encoder")
+    return found

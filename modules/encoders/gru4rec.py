@@ -1,0 +1,17 @@
+"""GRU4Rec (Hidasi et al., 2016)."""
+
+from torch import Tensor, nn
+
+from ..settings import ModelSettings
+from .base import CausalEncoder, History
+
+
+class GRU4Rec(CausalEncoder):
+    def __init__(self, settings: ModelSettings, max_history: int) -> None:
+        super().__init__(settings, max_history)
+        self.gru = nn.GRU(settings.dim, settings.hidden, batch_first=True)
+        self.out = nn.Linear(settings.hidden, settings.dim)
+
+    def states(self, history: History, last_only: bool) -> Tensor:
+        hidden = self.gru(history.vectors)[0]
+        return self.out(history.at_last(hidden) if last_only else hidden)

@@ -1,0 +1,12 @@
+"""Matrix factorisation: the user id's embedding, whatever the history."""
+
+from torch import Tensor
+
+from .base import CausalEncoder, History
+
+
+class MF(CausalEncoder):
+    uses_user_id = True
+
+    def states(self, history: History, last_only: bool) -> Tensor:
+        return history.user[:, None].expand(-1, 1 if last_only else history.vectors.shape[1], -1)

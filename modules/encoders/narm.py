@@ -1,0 +1,36 @@
+"""NARM (Li et al., 2017): a GRU's last state, beside an attentive sum of all its states."""
+
+import torch
+from torch import Tensor, nn
+
+from ..ops import Dropout
+from ..settings import ModelSettings
+from .base import CausalEncoder, History
+
+
+class AttentiveReadout(nn.Module):
+    """out([h_t, sum over j <= t of v . sigmoid(A h_t + B h_j) h_j]), the readout of both NARM and SR-GNN."""
+
+    def __init__(self, width: int, settings: ModelSettings) -> None:
+        super().__init__()
+        inner = settings.dim // 2
+        self.query, self.key = nn.Linear(width, inner), nn.Linear(width, inner, bias=False)
+        self.weigh = nn.Linear(inner, 1, bias=False)
+        self.out, self.dropout = nn.Linear(2 * width, settings.dim), Dropout(settings.dropout)
+        nn.init.zeros_(self.weigh.weight)
+
+    def forward(self, states: Tensor, history: History, last_only: bool) -> Tensor:
+        current = history.at_last(states) if last_only else states
+        weights = self.weigh(torch.sigmoid(self.query(current)[:, :, None] + self.key(states)[:, None]))[..., 0]
+        attended = (weights * history.visible(last_only)) @ states
+        return self.out(self.dropout(torch.cat([current, attended], -1)))
+
+
+class NARM(CausalEncoder):
+    def __init__(self, settings: ModelSettings, max_history: int) -> None:
+        super().__init__(settings, max_history)
+        self.gru = nn.GRU(settings.dim, settings.hidden, batch_first=True)
+        self.readout = AttentiveReadout(settings.hidden, settings)
+
+    def states(self, history: History, last_only: bool) -> Tensor:
+        return self.readout(self.gru(history.vectors)[0], history, last_only)

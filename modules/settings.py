@@ -1,0 +1,120 @@
+"""Settings of the model and its tables. Imports no torch."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, PositiveInt, field_validator, model_validator
+
+from ..data.errors import suggestion
+from ..data.settings import Bytes, Section
+
+ENCODERS = {
+    "gru4rec": "quorank.modules.encoders.gru4rec:GRU4Rec",
+    "sasrec": "quorank.modules.encoders.sasrec:SASRec",
+    "hstu": "quorank.modules.encoders.hstu:HSTU",
+    "narm": "quorank.modules.encoders.narm:NARM",
+    "nextitnet": "quorank.modules.encoders.nextitnet:NextItNet",
+    "srgnn": "quorank.modules.encoders.srgnn:SRGNN",
+    "shan": "quorank.modules.encoders.shan:SHAN",
+    "mf": "quorank.modules.encoders.mf:MF",
+}
+ENCODERS_WITH_USER_ID = ("mf", "shan")
+Combine = Literal["sum", "product", "concat", "features", "path"]
+
+
+class ModelSettings(Section):
+    encoder: str = "gru4rec"
+    """gru4rec, sasrec, hstu, narm, nextitnet, srgnn, shan, mf, or your own as package.module:Class."""
+    dim: PositiveInt = Field(64, multiple_of=4, le=4096)
+    """Width of every embedding."""
+    hidden: PositiveInt = 128
+    """Width of a recurrent state, or of an attention block's feed-forward layer."""
+    layers: PositiveInt = 2
+    """Blocks of sasrec, hstu and nextitnet."""
+    heads: PositiveInt = 2
+    """Attention heads."""
+    head: Literal["mlp_dot", "mlp"] = "mlp_dot"
+    """mlp is the paper's. mlp_dot adds the dot product of user and item."""
+    head_hidden: PositiveInt = 32
+    """Width of the head's hidden layer."""
+    loss: Literal["softmax", "bce"] = "softmax"
+    """Over each request's candidates. bce is the paper's."""
+    dropout: float = Field(0.2, ge=0, le=0.9)
+    """On the history's embeddings and inside the encoder."""
+    features: bool = True
+    """Use the items' popularity and the data's item, user and context columns."""
+
+    @field_validator("encoder")
+    @classmethod
+    def _known_encoder(cls, name: str) -> str:
+        if name.lower() in ENCODERS:
+            return name.lower()
+        if not re.fullmatch(r"\w+(\.\w+)*[:.]\w+", name):
+            raise ValueError(f"use {', '.join(ENCODERS)} or package.module:Class{suggestion(name, ENCODERS)}")
+        return name
+
+    @model_validator(mode="after")
+    def _heads_divide(self) -> Self:
+        if self.dim % self.heads:
+            raise ValueError(f"model.heads ({self.heads}) must divide model.dim ({self.dim})")
+        return self
+
+
+class AdapterShape(Section):
+    dim: PositiveInt = 64
+    """Width of z, the summary of a candidate set."""
+    summary: Literal["stochastic", "mean"] = "stochastic"
+    """stochastic is the paper's neural process, which samples z in training. mean pools the embeddings."""
+    film: bool = True
+    """Scale and shift the history's embeddings by z."""
+    patches: Literal["pool", "generated", "none"] = "pool"
+    """How z changes the head's weights: by a mix of slots, by an MLP's output, or not at all."""
+    slots: PositiveInt = 10
+    """In each parameter pool."""
+
+    @model_validator(mode="after")
+    def _does_something(self) -> Self:
+        if not self.film and self.patches == "none":
+            raise ValueError("with no film and no patches there is no adapter; set adapter.max_epochs 0 instead")
+        return self
+
+
+class TableSettings(Section):
+    kind: Literal["qr", "hash", "full"] = "qr"
+    """qr gives each id its own mix of shared rows, hash shares whole rows, and full has a row for each id."""
+    compression: Literal["auto"] | Annotated[float, Field(ge=1)] = "auto"
+    """N allows at most 1/N of a full table's parameters. auto gives frequent ids own rows and shares the rest."""
+    placement: Literal["auto", "sharded", "replicated"] = "auto"
+    """auto shards a large table when there are several ranks. Placement never changes the result."""
+    combine: Literal["auto"] | Combine = "auto"
+    """How an id's rows become one vector. auto is sum, or product for multi-valued columns."""
+    partition: Literal["mixed_radix", "chinese_remainder"] = "mixed_radix"
+    """How an id's number is split. Two mixed-radix parts are its quotient and remainder."""
+    parts: int = Field(2, ge=2, le=8)
+    """Tables that an id reads."""
+    own_rows: bool = True
+    """Spend part of the budget on an extra row for each of the most frequent ids."""
+    own_events: PositiveInt = 20
+    """Training events that earn an own row under compression auto."""
+    group: int = Field(8, ge=2)
+    """Ids that share a quotient row under compression auto."""
+    threshold: int = Field(1000, ge=0)
+    """A table of at most this many ids stays full, unless it is of item or user ids and has a compression N."""
+
+
+class EmbeddingSettings(TableSettings):
+    order: Literal["similarity", "arbitrary"] = "similarity"
+    """similarity numbers items so that alike ones share a quotient row."""
+    memory: Bytes | None = None
+    """Budget for all tables and their optimizer state, such as 40GB. Raises the compression until they fit."""
+    tables: dict[str, dict[str, object]] = Field(default_factory=dict)
+    """Settings of one field, such as embedding.tables.item.compression."""
+
+    @field_validator("tables")
+    @classmethod
+    def _typed(cls, tables: dict[str, dict[str, object]]) -> dict[str, dict[str, object]]:
+        return {name: TableSettings.model_validate(t).model_dump(exclude_unset=True) for name, t in tables.items()}
+
+    def of(self, field: str) -> TableSettings:
+        shared = self.model_dump(include=set(TableSettings.model_fields))
+        return TableSettings.model_validate(shared | self.tables.get(field, {}))

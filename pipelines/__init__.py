@@ -1,0 +1,1 @@
+"""Training, evaluation, export, ranking and the command line."""

@@ -1,0 +1,58 @@
+"""Build a run's model on this rank, with its tables placed."""
+
+import torch
+
+from ..data.collate import Collator
+from ..data.errors import QuorankError
+from ..data.hashing import key_of
+from ..modules.adapter import Adapter
+from ..modules.embeddings.placement import INSTALL_TORCHREC, has_torchrec, sharded_tables
+from ..modules.embeddings.tables import ReplicatedTables, Tables
+from ..modules.model import RankingModel
+from .fields import row_maps
+from .run import Run
+from .world import World
+
+
+def collator_of(run: Run) -> Collator:
+    return Collator(run.data.catalogue, row_maps(run.folder, run.manifest.layouts))
+
+
+def _require_fbgemm(device: torch.device) -> None:
+    try:
+        import fbgemm_gpu
+    except (ImportError, OSError, RuntimeError, AttributeError) as error:
+        raise QuorankError(f"FBGEMM cannot be loaded ({str(error).splitlines()[0]}); {INSTALL_TORCHREC}") from error
+    if device.type == "cuda" and fbgemm_gpu.__variant__ == "cpu":
+        raise QuorankError(
+            "sharded tables on GPUs need FBGEMM's CUDA build, and this is its CPU build; install fbgemm-gpu in "
+            "place of fbgemm-gpu-cpu, or set embedding.placement replicated"
+        )
+
+
+def build_tables(run: Run, world: World) -> Tables:
+    layouts, settings = run.manifest.layouts, run.settings
+    sharded = sharded_tables(layouts, settings.embedding, world.ranks, has_torchrec())
+    if not sharded and sharded_tables(layouts, settings.embedding, world.ranks, can_shard=True):
+        world.say(f"TorchRec is not installed, so every rank holds whole tables. To shard them, {INSTALL_TORCHREC}")
+    others = [table for layout in layouts for table in layout.tables if table not in sharded]
+    replicated = ReplicatedTables.create(others, settings.seed, world.device, sparse=world.ranks == 1)
+    if not sharded:
+        return Tables(replicated)
+    _require_fbgemm(world.device)
+    from ..modules.embeddings.sharded import ShardedTables
+
+    return Tables(replicated, ShardedTables(sharded, settings.seed, world.device, world.place.local_ranks))
+
+
+def build_model(run: Run, world: World) -> RankingModel:
+    settings, tables = run.settings, build_tables(run, world)
+    torch.manual_seed(key_of(settings.seed, "network"))
+    fields = run.data.catalogue.fields
+    return RankingModel(settings.model, settings.data.max_history, fields, run.manifest.layouts, tables).to(world.device)
+
+
+def add_adapter(model: RankingModel, run: Run, world: World) -> None:
+    torch.manual_seed(key_of(run.settings.seed, "adapter"))
+    shapes = model.network.head.patch_shapes()
+    model.adapter = Adapter(run.settings.model.dim, shapes, run.settings.adapter).to(world.device)

@@ -1,0 +1,90 @@
+"""What the ranks decide together between steps: to validate, to save, to stop."""
+
+import time
+from typing import Any
+
+import pytorch_lightning as pl
+
+from ...slurm.signals import stop_requested
+from ..checkpoints import Checkpoints, all_finite
+from ..launch import TrainingFailed
+from ..progress import Progress, checkpoint_name
+from ..run import Run
+from ..scoring import validate
+from ..training.module import StageModule
+from ..training.tracker import Tracker
+from .meter import Meter
+
+_MOST_STEPS_UNVALIDATED = 10_000
+
+
+class Supervisor(pl.Callback):
+    """Every interval counts the stage's own steps, so a resumed run validates exactly where a straight one does."""
+
+    def __init__(
+        self, run: Run, module: StageModule, progress: Progress, meter: Meter, checkpoints: Checkpoints, tracker: Tracker | None
+    ) -> None:
+        self._run, self._module, self._progress, self._meter = run, module, progress, meter
+        self._checkpoints, self._tracker = checkpoints, tracker
+        self._world, self._stage = module.world, module.progress
+        default_interval = min(self._stage.steps_per_epoch, _MOST_STEPS_UNVALIDATED)
+        self._validate_every = module.stage_settings.validate_every_steps or default_interval
+        self._saved_at = time.monotonic()
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *args: Any) -> None:
+        settings, step = self._run.settings, self._stage.step
+        validating = step % self._validate_every == 0 or step >= self._stage.max_steps
+        logging = validating or step % settings.trainer.log_steps == 0
+        saving = step % (settings.checkpoint.every_steps or step + 1) == 0
+        if not (logging or saving or step % settings.trainer.poll_steps == 0):
+            return
+        self._require(self._meter.is_finite(), "the loss")
+        values = self._meter.read() | {"learning_rate": self._module.learning_rate} if logging else {}
+        if validating:
+            values |= self._validate(values)
+        if logging and self._tracker:
+            self._tracker.log(self._progress.total_steps, self._module.stage, {"epoch": self._epoch, **values})
+
+        overdue = time.monotonic() - self._saved_at > 60 * settings.checkpoint.every_minutes
+        stopping, overdue = self._world.gather_numbers(stop_requested.is_set(), overdue).any(0).tolist()
+        trainer.should_stop = stopping or self._stage.finished
+        self._checkpoints.raise_if_failed()
+        if saving or overdue or trainer.should_stop or self._stage.best_step == step:
+            self._save()
+        if logging:
+            self._meter.restart()
+
+    @property
+    def _epoch(self) -> float:
+        return self._stage.step / self._stage.steps_per_epoch
+
+    def _require(self, finite: bool, what: str) -> None:
+        failed = self._world.gather_numbers(not finite).nonzero()[:, 0].tolist()
+        if failed:
+            self._checkpoints.wait()
+            stage = self._module.stage
+            raise TrainingFailed(
+                f"{what} became NaN or infinite on rank {failed[0]} by step {self._stage.step} of the {stage} stage; "
+                f"lower {stage}.learning_rate and {stage}.table_learning_rate"
+            )
+
+    def _validate(self, values: dict[str, float]) -> dict[str, float]:
+        metrics = validate(self._module.model, self._run, self._world)
+        self._stage.record(metrics, self._module.stage_settings)
+        scores = f", validation GAUC {metrics['gauc']:.4f}, NDCG {metrics['ndcg']:.4f}" if metrics else ""
+        self._world.say(
+            f"{self._module.stage} epoch {self._epoch:.4g}, step {self._stage.step:,}: loss {values['loss']:.4f}{scores}, "
+            f"{values['requests_per_second']:,.0f} requests/s" + " (best)" * (self._stage.best_step == self._stage.step)
+        )
+        if self._world.rank == 0:
+            # The run counts as finished only once its last checkpoint is published.
+            self._run.write_metrics(self._progress, finished=False)
+        return {f"validation/{name}": value for name, value in metrics.items()}
+
+    def _save(self) -> None:
+        state, name = self._module.training_state(), checkpoint_name(self._module.stage, self._stage.step)
+        self._require(all_finite(state), "a weight")
+        self._checkpoints.save(name, state, self._progress)
+        self._saved_at = time.monotonic()
+        if self._tracker and self._stage.best_step == self._stage.step:
+            self._tracker.log_best(self._module.stage, self._run.checkpoints / name)

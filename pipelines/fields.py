@@ -1,0 +1,60 @@
+"""Plan a model's tables for a data set, and assign ids to their rows."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ..data.assignment import RowMap, assign_rows, read_assignment, write_assignment
+from ..data.dataset import Dataset
+from ..data.fields import ITEM, USER
+from ..modules.embeddings.layout import Demand, FieldLayout, plan_layouts
+from ..modules.settings import ENCODERS, ENCODERS_WITH_USER_ID
+from .settings import Settings
+
+
+def _uses_user_id(encoder: str) -> bool:
+    """Built-in encoders are known by name, so that planning needs no torch."""
+    if encoder in ENCODERS:
+        return encoder in ENCODERS_WITH_USER_ID
+    from ..modules.encoders.base import encoder_class
+
+    return encoder_class(encoder).uses_user_id
+
+
+def demands_of(data: Dataset, settings: Settings) -> list[Demand]:
+    wanted = {ITEM: True, USER: _uses_user_id(settings.model.encoder)}
+    return [
+        Demand(
+            name,
+            ids=field.trained,
+            frequent=int(np.count_nonzero(data.catalogue.counts(name)[1:] >= settings.embedding.of(name).own_events)),
+            multi_valued=field.kind == "multi",
+            is_id=field.kind == "id",
+        )
+        for name, field in data.catalogue.fields.items()
+        if wanted.get(name, settings.model.features)
+    ]
+
+
+def plan_fields(data: Dataset, settings: Settings) -> list[FieldLayout]:
+    return plan_layouts(demands_of(data, settings), settings.model.dim, settings.embedding)
+
+
+def assign_fields(folder: Path, data: Dataset, layouts: Sequence[FieldLayout], settings: Settings) -> None:
+    for layout in layouts:
+        counts = data.catalogue.counts(layout.name)
+        order = np.flatnonzero(counts[1:]) + 1
+        # Only a mixed radix puts neighbouring numbers in one row.
+        if layout.name == ITEM and layout.partition.divisors[0] > 1 and settings.embedding.order == "similarity":
+            from ..data.similarity import similarity_order
+
+            order = similarity_order(data, layout.partition.divisors[-2])
+        write_assignment(folder, layout.name, assign_rows(order, counts, layout.own_rows))
+
+
+def row_maps(folder: Path, layouts: Sequence[FieldLayout]) -> dict[str, RowMap]:
+    return {
+        layout.name: RowMap(read_assignment(folder, layout.name), layout.partition, {t.name: t.rows for t in layout.tables})
+        for layout in layouts
+    }

@@ -1,0 +1,104 @@
+"""Run one function on every rank: in this process, in new local ones, or as a task of srun or torchrun."""
+
+import os
+import pickle
+import pkgutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ..data.errors import QuorankError
+from ..slurm.environment import Place, external_place
+from ..slurm.signals import STOP_SIGNALS, Interrupted, stop_requested
+from .settings import TrainerSettings
+
+MAX_LOCAL_RANKS = 256
+
+
+class TrainingFailed(Exception):
+    """A rank died, the loss was not finite or a checkpoint could not be written. The last checkpoint is intact."""
+
+
+def is_first_process() -> bool:
+    place = external_place()
+    return place is None or place.rank == 0
+
+
+def launch(function: str, arguments: tuple[Any, ...], devices: int | None, trainer: TrainerSettings) -> Any:
+    """Call `module:function` with a `World` and `arguments`, and return rank 0's result.
+
+    The function goes by name, so that a parent of local ranks need not import torch.
+    """
+    place = external_place(devices)
+    if place is not None:
+        return call_as(place, function, arguments, trainer)
+    if devices is None:
+        import torch
+
+        devices = max(torch.cuda.device_count(), 1) if trainer.accelerator != "cpu" else 1
+    if not 1 <= devices <= MAX_LOCAL_RANKS:
+        raise QuorankError(f"--devices is {devices}; it must be from 1 to {MAX_LOCAL_RANKS}")
+    return call_as(Place(), function, arguments, trainer) if devices == 1 else _spawn(devices, function, arguments, trainer)
+
+
+def call_as(place: Place, function: str, arguments: tuple[Any, ...], trainer: TrainerSettings) -> Any:
+    if place.ranks > 1:
+        # Every rank would repeat DDP's advice on its own options, which is not for our users.
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    from .world import joined
+
+    work = pkgutil.resolve_name(function)
+    with joined(place, trainer) as world:
+        return work(world, *arguments)
+
+
+def _spawn(ranks: int, function: str, arguments: tuple[Any, ...], trainer: TrainerSettings) -> Any:
+    defers = signal.getsignal(signal.SIGUSR1) is not signal.SIG_DFL
+    with tempfile.TemporaryDirectory(prefix="quorank-") as name, ExitStack() as stack:
+        folder, children = Path(name), []
+        (folder / "job").write_bytes(pickle.dumps((function, arguments, trainer, defers)))
+        env = {"GLOO_SOCKET_IFNAME": "lo", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+        # Children inherit the blocked signals, and so survive one that comes before their handler is in place.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            for rank in range(ranks):
+                command = [sys.executable, "-P", "-m", f"{__package__}.child", name, str(rank), str(ranks)]
+                child = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, env=env, process_group=0))
+                stack.callback(child.kill)
+                children.append(child)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        while None in (codes := [child.poll() for child in children]) and not any(codes):
+            if stop_requested.is_set():
+                for child in children:
+                    child.send_signal(signal.SIGUSR1)
+            time.sleep(0.05)
+        return _outcome(folder, codes)
+
+
+def _outcome(folder: Path, codes: list[int | None]) -> Any:
+    """The first failure is the cause; those of other ranks follow from it."""
+    for rank, code in enumerate(codes):
+        if code is not None and code < 0:
+            hint = ", perhaps for want of memory" if code == -signal.SIGKILL else ""
+            raise TrainingFailed(f"rank {rank} was killed by {signal.Signals(-code).name}{hint}")
+    if (folder / "error").exists():
+        raise pickle.loads((folder / "error").read_bytes())
+    if any(codes):
+        raise TrainingFailed(f"the ranks ended with exit codes {codes}")
+    result = pickle.loads((folder / "result").read_bytes())
+    if isinstance(result, Interrupted):
+        raise result
+    return result
+
+
+def exit_now(code: int) -> NoReturn:
+    """Skip the interpreter's teardown, which is slow with torch loaded and may wait for a dead peer."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)

@@ -1,0 +1,76 @@
+"""Score held-out requests on all ranks."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from ..data.batch import Batch
+from ..data.dataset import Split
+from ..data.requests import Requests
+from ..data.sampler import Sampler
+from ..data.stream import held_out_stream, prefetch
+from ..modules.metrics import METRICS, rankable, request_metrics
+from ..modules.model import RankingModel
+from .building import collator_of
+from .launch import TrainingFailed
+from .run import Run
+from .world import World
+
+
+def events_per_batch(device: torch.device) -> int:
+    """History positions and candidates that a rank scores at once. A CPU is quickest when they fit its cache."""
+    return 1 << 19 if device.type == "cuda" else 1 << 15
+
+
+def held_out(
+    run: Run, world: World, split: Split, limit: int | None = None, resampler: Sampler | None = None
+) -> Iterator[Requests]:
+    """Every rank gets the same number of batches, empty ones if need be, since a sharded lookup is collective."""
+    history = run.settings.data.max_history
+    size = world.ranks * max(events_per_batch(world.device) // (history + run.data.manifest.most_candidates), 1)
+    stream = held_out_stream(run.data, split, history, size, limit, resampler, world.rank, world.ranks)
+    return map(stream.requests, range(stream.steps_per_epoch))
+
+
+def batched(run: Run, world: World, requests: Iterable[Requests]) -> Iterator[tuple[Requests, Batch]]:
+    collator = collator_of(run)
+    for part, batch in prefetch(lambda part: (part, collator(part)), requests, run.settings.data.workers):
+        yield part, batch.map(lambda tensor: tensor.to(world.device))
+
+
+@contextmanager
+def evaluating(model: RankingModel) -> Iterator[None]:
+    """No dropout, no sampled z, no gradients. A CPU fused lookup fails under `inference_mode`, so that is not used."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def metrics_of(scores: torch.Tensor, batch: Batch) -> torch.Tensor:
+    """[T, metrics], zero for a request that cannot be ranked, and NaN for one with a score that is not finite."""
+    finite = (scores.isfinite() | ~batch.mask).all(1, keepdim=True)
+    metrics = request_metrics(scores.nan_to_num(), batch.labels, batch.mask)
+    return torch.where(rankable(batch.labels, batch.mask)[:, None], torch.where(finite, metrics, torch.nan), 0)
+
+
+def require_finite(totals: torch.Tensor) -> None:
+    if not totals.isfinite().all():
+        raise TrainingFailed("the model gives scores that are NaN or infinite; lower the learning rates")
+
+
+def validate(model: RankingModel, run: Run, world: World) -> dict[str, float]:
+    """Mean metrics on the validation sample, or nothing if the data has no validation requests."""
+    totals = torch.zeros(len(METRICS) + 1, dtype=torch.float64, device=world.device)
+    with evaluating(model):
+        for _, batch in batched(run, world, held_out(run, world, "validation", run.settings.validation.max_requests)):
+            totals[0] += rankable(batch.labels, batch.mask).sum()
+            totals[1:] += metrics_of(model(batch), batch).sum(0)
+    totals = world.total(totals)
+    require_finite(totals)
+    return dict(zip(METRICS, (totals[1:] / totals[0]).tolist(), strict=True)) if totals[0] else {}

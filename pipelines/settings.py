@@ -1,0 +1,202 @@
+"""All settings of `quorank train`, and how files and flags become them. Imports no torch."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import yaml
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError, field_validator
+
+from ..data.errors import QuorankError, suggestion
+from ..data.settings import DataSettings, Section
+from ..modules.settings import AdapterShape, EmbeddingSettings, ModelSettings, TableSettings
+
+Stage = Literal["base", "adapter"]
+M = TypeVar("M", bound=BaseModel)
+
+
+class StageSettings(Section):
+    batch_size: Literal["auto"] | PositiveInt = "auto"
+    """Requests in a step, over all ranks. auto grows with the data, never with the ranks."""
+    learning_rate: PositiveFloat = 3e-3
+    """Of AdamW, for the dense layers."""
+    table_learning_rate: PositiveFloat = 0.05
+    """Of row-wise Adagrad, for the tables."""
+    weight_decay: float = Field(0.0, ge=0)
+    """Of AdamW, for the dense layers."""
+    max_epochs: NonNegativeInt = 100
+    """Early stopping usually ends the stage sooner."""
+    max_steps: PositiveInt | None = None
+    """A limit in steps, for a log that gets less than one pass."""
+    validate_every_steps: PositiveInt | None = None
+    """By default each epoch, and at least every 10,000 steps."""
+    patience: PositiveInt = 3
+    """Validations in a row without progress that end the stage."""
+    min_gain: float = Field(2e-4, ge=0)
+    """The rise in validation GAUC that counts as progress."""
+    decay: float = Field(0.5, gt=0, le=1)
+    """Multiplies the learning rates after a validation without progress."""
+
+
+class BaseSettings(StageSettings):
+    @field_validator("max_epochs")
+    @classmethod
+    def _trains(cls, epochs: int) -> int:
+        if epochs == 0:
+            raise ValueError("must be at least 1; adapter.schedule joint trains without a first stage")
+        return epochs
+
+
+class AdapterSettings(StageSettings, AdapterShape):
+    schedule: Literal["frozen", "finetune", "joint"] = "frozen"
+    """frozen trains only the adapter, finetune also the base, and joint trains both from scratch in one stage."""
+    learning_rate: PositiveFloat = 1e-3
+    """Of AdamW, for the dense layers."""
+    max_epochs: NonNegativeInt = 100
+    """0 skips stage 2."""
+    targets_per_user: PositiveInt = 4
+    """An epoch over a trained base takes a fresh sample of this many events a user, recent ones more often."""
+
+
+class ValidationSettings(Section):
+    max_requests: PositiveInt = 100_000
+    """Validation during training reads a fixed random sample of at most this many."""
+
+
+class CheckpointSettings(Section):
+    every_steps: PositiveInt | None = None
+    """Besides those by time, at each new best, and at a stop."""
+    every_minutes: PositiveFloat = 10
+    """Save when this long has passed since the last checkpoint."""
+    keep: PositiveInt = 2
+    """Latest checkpoints kept, besides each stage's best."""
+
+
+class TrainerSettings(Section):
+    accelerator: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto is cuda where there is a GPU."""
+    precision: Literal["32", "bf16"] = "32"
+    """bf16 runs the dense layers in bfloat16. Tables and evaluation stay in float32."""
+    threads: PositiveInt | None = None
+    """CPU threads of each rank. By default the ranks of a node share its cores equally."""
+    poll_steps: PositiveInt = 10
+    """Steps between the checks for signals, a NaN and the checkpoint timer."""
+    log_steps: PositiveInt = 50
+    """Steps between logged losses and speeds."""
+    timeout_minutes: PositiveFloat = 30
+    """How long a rank waits for a silent one before it fails."""
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _safe_precision(cls, value: object) -> str:
+        name = str(value).removesuffix("-mixed").removesuffix("-true")
+        if name in ("16", "fp16"):
+            raise ValueError("fused tables would be updated with float16's scaled gradients; use bf16")
+        return name
+
+
+class WandbSettings(Section):
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    """auto follows WANDB_MODE, or else is online when logged in and offline otherwise."""
+    project: str | None = None
+    """By default WANDB_PROJECT, or quorank."""
+    entity: str | None = None
+    """By default your account's."""
+    name: str | None = None
+    """By default the run folder's name."""
+    group: str | None = None
+    """Groups runs in W&B."""
+
+
+class Settings(Section):
+    seed: int = 0
+    """Decides the initial weights, the data order, the negatives and dropout."""
+    data: DataSettings = DataSettings()
+    embedding: EmbeddingSettings = EmbeddingSettings()
+    model: ModelSettings = ModelSettings()
+    base: BaseSettings = BaseSettings()
+    adapter: AdapterSettings = AdapterSettings()
+    validation: ValidationSettings = ValidationSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    trainer: TrainerSettings = TrainerSettings()
+    wandb: WandbSettings = WandbSettings()
+
+    def of(self, stage: Stage) -> StageSettings:
+        return self.base if stage == "base" else self.adapter
+
+    @property
+    def stages(self) -> list[Stage]:
+        if self.adapter.max_epochs == 0:
+            return ["base"]
+        return ["adapter"] if self.adapter.schedule == "joint" else ["base", "adapter"]
+
+
+_BYPASSED = {
+    "accumulate_grad_batches": "a fused table updates in every backward pass; raise base.batch_size instead",
+    "gradient_clip_val": "a fused table updates before its gradient could be clipped; Adagrad bounds each step instead",
+}
+
+
+def describe(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any, str]]:
+    """Yield every setting's dotted name, default and help."""
+    for name, field in model.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from describe(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field.get_default(call_default_factory=True), field.description or ""
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in nested.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
+    return flat
+
+
+def checked(model: type[M], values: Mapping[str, Any], flags: bool = False) -> M:
+    """Validate, and turn the first complaint into one line. `flags` spells names as `--like-this`."""
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        problems = error.errors()
+        path = [str(part) for part in problems[0]["loc"] if "[" not in str(part) and "-" not in str(part)]
+        name = "--" + path[0].replace("_", "-") if flags and path else ".".join(path)
+        reason = problems[0]["msg"].removeprefix("Value error, ")
+        if len(problems) > 1 and problems[1]["loc"][:-1] == problems[0]["loc"][:-1] and "[" in str(problems[0]["loc"][-1]):
+            reason += ", or" + problems[1]["msg"].removeprefix("Input should be")
+        given = "" if isinstance(problems[0]["input"], Mapping) else f" is {problems[0]['input']!r}"
+        raise QuorankError(f"{name}{given}: {reason}") from error
+
+
+def settings_from(values: Mapping[str, Any]) -> Settings:
+    """Build settings from nested or dotted names. Values may be text, as on a command line."""
+    known = [name for name, _, _ in describe(Settings)]
+    nested: dict[str, Any] = {}
+    for name, value in flatten(values).items():
+        *sections, key = name.split(".")
+        per_table = len(sections) == 3 and sections[:2] == ["embedding", "tables"] and key in TableSettings.model_fields
+        if key in _BYPASSED:
+            raise QuorankError(f"{name} is refused: {_BYPASSED[key]}")
+        if name not in known and not per_table:
+            same_key = [option for option in known if option.endswith(f".{key}")]
+            raise QuorankError(f"there is no setting {name}{suggestion(name, same_key) or suggestion(name, known)}")
+        section = nested
+        for part in sections:
+            section = section.setdefault(part, {})
+        section[key] = None if value == "null" else value
+    return checked(Settings, nested)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.safe_load(path.read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise QuorankError(f"{path} cannot be read: {' '.join(str(error).split())}") from error
+    if not isinstance(values, dict):
+        raise QuorankError(f"{path} must hold names and values, such as `model: {{encoder: sasrec}}`")
+    return values
+
+
+def load_settings(config: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Settings:
+    """Read a YAML file, then apply `overrides` such as {"model.encoder": "sasrec"}."""
+    return settings_from(flatten(read_yaml(Path(config)) if config else {}) | flatten(overrides or {}))

@@ -1,0 +1,1 @@
+"""What every rank runs during `quorank train`."""

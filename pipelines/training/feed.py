@@ -1,0 +1,66 @@
+"""A stage's training batches."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ...data.batch import Batch
+from ...data.blocks import EventOrder
+from ...data.collate import Hiding
+from ...data.hashing import key_of
+from ...data.pools import Pools
+from ...data.sampler import Sampler
+from ...data.stream import prefetch, training_stream
+from ..building import collator_of
+from ..run import Run
+from ..settings import Stage
+from ..world import World
+
+
+def auto_batch_size(targets: int) -> int:
+    """Enough steps an epoch for a small log to learn, and batches that fill many GPUs for a large one."""
+    return int(max(np.clip(targets // 128, 32, 2048), min(targets // 4096, 65_536)))
+
+
+@dataclass
+class Step:
+    batch: Batch
+    global_size: int
+    fallbacks: int
+    waited: float = 0.0
+    """Seconds that training stood still for this batch."""
+
+
+class Feed:
+    def __init__(self, run: Run, world: World, stage: Stage, causal: bool) -> None:
+        settings, data = run.settings, run.data
+        self._world, self._data, self._seed = world, settings.data, key_of(settings.seed, stage)
+        self._collator = collator_of(run)
+        # FiLM makes each request's encoding its own, so only stage 1 shares sequences.
+        self._shared = causal and stage == "base"
+        sampled = stage == "adapter" and settings.adapter.schedule != "joint"
+        order = EventOrder(settings.data.max_history, self._shared, settings.adapter.targets_per_user if sampled else None)
+        size = settings.of(stage).batch_size
+        self.batch_size = auto_batch_size(int(order.count(*data.sizes("train")).sum())) if size == "auto" else size
+        sampler = Sampler(Pools.read(data.folder / "pools"), settings.data.negatives)
+        self._stream = training_stream(data, order, sampler, self.batch_size, self._seed, world.rank, world.ranks)
+        self.steps_per_epoch = self._stream.steps_per_epoch
+
+    def _make(self, step: int) -> Step:
+        requests = self._stream.requests(step)
+        hiding = Hiding(key_of(self._seed, "hide", step), self._data.hide_rare, self._data.hide_history)
+        batch = self._collator(requests, self._shared, hiding)
+        if self._world.device.type == "cuda":
+            with torch.cuda.device(self._world.device):  # Or this thread would open a context on GPU 0.
+                batch = batch.map(lambda tensor: tensor.pin_memory())
+        return Step(batch, self._stream.global_size(step), requests.fallbacks)
+
+    def steps(self, start: int, stop: int) -> Iterator[Step]:
+        asked = time.perf_counter()
+        for step in prefetch(self._make, range(start, stop), self._data.workers):
+            step.waited = time.perf_counter() - asked
+            yield step
+            asked = time.perf_counter()

@@ -1,0 +1,71 @@
+"""The Lightning module of either stage."""
+
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from torch import Tensor
+
+from ...data.hashing import key_of
+from ...modules.model import RankingModel, summed_loss
+from ..checkpoints import State, model_state
+from ..progress import StageProgress
+from ..settings import Settings, Stage
+from ..world import World
+from .feed import Step
+
+_ADAM_EPS = 1e-6
+
+
+class StageModule(pl.LightningModule):
+    def __init__(self, model: RankingModel, stage: Stage, settings: Settings, progress: StageProgress, world: World) -> None:
+        super().__init__()
+        self.model, self.progress, self.world = model, progress, world
+        self.stage: Stage = stage
+        self.settings, self.stage_settings = settings, settings.of(stage)
+        self.base_frozen = stage == "adapter" and settings.adapter.schedule == "frozen"
+        model.tables.freeze(self.base_frozen)
+        model.network.requires_grad_(not self.base_frozen)
+
+        self._trained = {n: p for n, p in model.named_parameters() if p.requires_grad and not n.startswith("tables.")}
+        self._adam = torch.optim.AdamW(
+            self._trained.values(), eps=_ADAM_EPS, weight_decay=self.stage_settings.weight_decay, fused=True
+        )
+        # Adam makes its state at the first step, but a checkpoint needs somewhere to be loaded before that.
+        for parameter in self._trained.values():
+            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+            self._adam.state[parameter] = {"step": parameter.new_zeros(()), **moments}
+
+    def training_state(self) -> State:
+        adam = {f"adam.{n}.{key}": t for n, p in self._trained.items() for key, t in self._adam.state[p].items()}
+        return model_state(self.model) | adam
+
+    @property
+    def learning_rate(self) -> float:
+        return self._adam.param_groups[0]["lr"]
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self._adam
+
+    def transfer_batch_to_device(self, batch: Step, device: torch.device, dataloader_idx: int) -> Step:
+        if device.type != "cpu":
+            batch.batch = batch.batch.map(lambda tensor: tensor.to(device, non_blocking=True))
+        return batch
+
+    def on_train_batch_start(self, batch: Step, batch_idx: int) -> None:
+        # The noise and the rates follow from the progress, so a checkpoint needs no generator or scheduler state.
+        seed = key_of(self.settings.seed, self.stage, self.progress.step, self.world.rank)
+        (torch.cuda.manual_seed if self.world.device.type == "cuda" else torch.default_generator.manual_seed)(seed)
+        factor = self.stage_settings.decay**self.progress.decays
+        self._adam.param_groups[0]["lr"] = factor * self.stage_settings.learning_rate
+        self.model.tables.set_learning_rate(factor * self.stage_settings.table_learning_rate)
+
+    def training_step(self, step: Step) -> Tensor:
+        loss = summed_loss(self.model(step.batch), step.batch, self.settings.model.loss)
+        # DDP and TorchRec both average over ranks, so this makes the gradient that of the global mean.
+        return loss * (self.world.ranks / step.global_size)
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        super().optimizer_step(*args, **kwargs)
+        self.model.tables.step()
+        self.progress.step += 1

@@ -1,0 +1,112 @@
+"""The schedule: train the base model to early stopping, then the adapter from the base's best checkpoint."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+import pytorch_lightning as pl
+
+from ...modules.embeddings.placement import has_torchrec
+from ...modules.encoders.base import CausalEncoder
+from ...slurm.signals import stop_requested
+from ..building import add_adapter, build_model
+from ..callbacks.meter import Meter
+from ..callbacks.progress_bar import EpochBar
+from ..callbacks.supervisor import Supervisor
+from ..checkpoints import Checkpoints, load, model_state
+from ..planning import TablePlan, table_plans
+from ..progress import Progress, StageProgress
+from ..run import Run
+from ..settings import Stage
+from ..world import World
+from .feed import Feed
+from .module import StageModule
+from .strategy import TorchRecStrategy
+from .tracker import Tracker
+
+logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
+
+
+def train_stages(world: World, folder: Path, stages: Sequence[Stage]) -> Progress:
+    """Train whatever is left of `stages`, or until a signal asks for a stop."""
+    run = Run.open(folder)
+    checkpoints = Checkpoints(run.checkpoints, world, run.settings.checkpoint.keep)
+    latest, progress = checkpoints.resumable()
+    tracker = Tracker(run, progress.total_steps) if world.rank == 0 else None
+    exit_code = 1
+    try:
+        if tracker:
+            plans = table_plans(run.manifest.layouts, run.settings.embedding, world.ranks, has_torchrec())
+            tracker.log_table("sharding_plan", TablePlan._fields, plans)
+        schedule = _Schedule(run, world, progress, checkpoints, tracker)
+        for stage in (stage for stage in stages if not progress.finished(stage)):
+            if world.gather_numbers(stop_requested.is_set()).any():
+                break
+            schedule.train(stage, latest)
+            if not progress.finished(stage):
+                break
+        exit_code = 0
+    finally:
+        if tracker:
+            tracker.finish(exit_code)
+    return progress
+
+
+class _Schedule:
+    def __init__(self, run: Run, world: World, progress: Progress, checkpoints: Checkpoints, tracker: Tracker | None) -> None:
+        self.run, self.world, self.progress, self.checkpoints, self.tracker = run, world, progress, checkpoints, tracker
+        self.model = build_model(run, world)
+
+    def train(self, stage: Stage, latest: Path | None) -> None:
+        run, world, model = self.run, self.world, self.model
+        resuming = stage in self.progress.stages
+        if not resuming:
+            self._begin(stage)
+        if stage == "adapter":
+            add_adapter(model, run, world)
+        progress, settings = self.progress.stages[stage], run.settings.of(stage)
+        module = StageModule(model, stage, run.settings, progress, world)
+        if resuming and latest:
+            load(latest, module.training_state(), world)
+            world.say(f"Resuming the {stage} stage at step {progress.step:,}, from {latest.name}")
+
+        feed = Feed(run, world, stage, isinstance(model.network.encoder, CausalEncoder))
+        progress.steps_per_epoch = feed.steps_per_epoch
+        limit = min(settings.max_epochs * feed.steps_per_epoch, settings.max_steps or 2**62)
+        # A limit that was lowered past this point still leaves one step, which validates and ends the stage.
+        progress.max_steps = max(limit, progress.step + 1)
+        world.say(f"The {stage} stage has {feed.steps_per_epoch:,} steps an epoch, of up to {feed.batch_size:,} requests")
+        with warnings.catch_warnings(), closing(feed.steps(progress.step, progress.max_steps)) as steps:
+            warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
+            self._trainer(module).fit(module, steps)
+        self.checkpoints.wait()
+
+    def _begin(self, stage: Stage) -> None:
+        progress = StageProgress()
+        if base := self.progress.stages.get("base"):
+            load(self.run.checkpoints / self.progress.best_checkpoints()["base"], model_state(self.model), self.world)
+            # A new adapter is the identity, so the base's score is the one to beat.
+            progress.best, progress.bar = base.best, base.best.get("gauc")
+        self.progress.stages[stage] = progress
+
+    def _trainer(self, module: StageModule) -> pl.Trainer:
+        """A stage is one endless Lightning epoch: the supervisor knows the real ones, and ends it."""
+        place, meter = self.world.place, Meter(self.world)
+        supervisor = Supervisor(self.run, module, self.progress, meter, self.checkpoints, self.tracker)
+        return pl.Trainer(
+            strategy=TorchRecStrategy(self.world),
+            accelerator=self.world.device.type,
+            devices=1,
+            num_nodes=place.ranks,
+            precision="bf16-mixed" if self.run.settings.trainer.precision == "bf16" else "32-true",
+            max_epochs=1,
+            callbacks=[meter, *([EpochBar(module)] if place.rank == 0 else []), supervisor],
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            use_distributed_sampler=False,
+            default_root_dir=self.run.folder,
+        )

@@ -1,0 +1,122 @@
+"""Rank 0's record of a run: a local file of metrics, and one W&B run across stages and restarts."""
+
+import json
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ...data.folders import write_text
+from ...slurm.environment import job_ids
+from ..history import HISTORY, read_history
+from ..run import Run
+
+_ONLINE_TIMEOUT = 30
+_FINISH_TIMEOUT = 20
+
+
+def _start_wandb(run: Run) -> Any:
+    options = run.settings.wandb
+    for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
+        os.environ.setdefault(name, str(run.folder / "wandb" / "staging"))
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    def start(mode: Any) -> Any:
+        return wandb.init(
+            id=run.manifest.id,
+            resume="allow",
+            dir=run.folder,
+            mode=mode,
+            project=options.project or os.environ.get("WANDB_PROJECT", "quorank"),
+            entity=options.entity,
+            name=options.name or run.folder.name,
+            group=options.group,
+            config=run.settings.model_dump(mode="json") | {"slurm": job_ids()},
+            allow_val_change=True,
+            reinit="create_new",
+            settings=wandb.Settings(silent=True, console="off", init_timeout=_ONLINE_TIMEOUT),
+        )
+
+    mode = os.environ.get("WANDB_MODE", "online") if options.mode == "auto" else options.mode
+    if mode != "online":
+        return start(mode)
+    # Without a key, `init` would prompt for one.
+    if not _logged_in():
+        if options.mode == "online":
+            print("W&B has no API key, so it logs offline; run `wandb login`", file=sys.stderr)
+        return start("offline")
+    try:
+        return start("online")
+    except wandb.Error as error:
+        print(f"W&B cannot be reached ({error}), so it logs offline", file=sys.stderr)
+        return start("offline")
+
+
+def _logged_in() -> bool:
+    import wandb
+    from requests.utils import get_netrc_auth
+
+    return bool(os.environ.get("WANDB_API_KEY") or get_netrc_auth(wandb.setup().settings.base_url))
+
+
+class Tracker:
+    """W&B runs on a thread of its own, so that neither an error nor a hang in it reaches training."""
+
+    def __init__(self, run: Run, resumed_at: int) -> None:
+        self._history = run.folder / HISTORY
+        # What came after the checkpoint is about to be done again.
+        kept = [row for row in read_history(run.folder) if row["step"] <= resumed_at]
+        write_text(self._history, "".join(json.dumps(row) + "\n" for row in kept))
+        self._calls: queue.SimpleQueue[Callable[[Any], object] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, args=(run,), daemon=True)
+        if run.settings.wandb.mode != "disabled":
+            self._thread.start()
+
+    def _serve(self, run: Run) -> None:
+        try:
+            remote = _start_wandb(run)
+            while call := self._calls.get():
+                call(remote)
+        except Exception as error:
+            print(f"W&B failed ({error!r}). Training goes on, with its metrics in {self._history}", file=sys.stderr)
+
+    def _send(self, call: Callable[[Any], object] | None) -> None:
+        if self._thread.is_alive():
+            self._calls.put(call)
+
+    def log(self, step: int, stage: str, values: dict[str, float]) -> None:
+        with self._history.open("a") as file:
+            file.write(json.dumps({"step": step, "stage": stage, **values}) + "\n")
+        self._send(lambda remote: remote.log({f"{stage}/{name}": v for name, v in values.items()}, step=step, commit=True))
+
+    def log_table(self, name: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+        def call(remote: Any) -> None:
+            import wandb
+
+            remote.log({name: wandb.Table(columns=list(columns), data=[list(row) for row in rows])}, commit=False)
+
+        self._send(call)
+
+    def log_best(self, stage: str, checkpoint: Path) -> None:
+        """Record where the checkpoint is. Its weights are not uploaded."""
+
+        def call(remote: Any) -> None:
+            import wandb
+
+            artifact = wandb.Artifact(f"{remote.id}-{stage}", type="checkpoint", metadata={"path": str(checkpoint)})
+            with artifact.new_file("location.txt") as file:
+                file.write(checkpoint.as_uri())
+            remote.log_artifact(artifact, aliases=["best"])
+            remote.summary[f"{stage}/best_checkpoint"] = str(checkpoint)
+
+        self._send(call)
+
+    def finish(self, exit_code: int) -> None:
+        self._send(lambda remote: remote.finish(exit_code))
+        self._send(None)
+        if self._thread.is_alive():
+            self._thread.join(_FINISH_TIMEOUT)

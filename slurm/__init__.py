@@ -1,0 +1,1 @@
+"""Job scripts and submission. Imports neither torch nor TorchRec."""

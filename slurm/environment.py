@@ -1,0 +1,57 @@
+"""Where this process stands among the ranks that srun or torchrun started."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from ..data.errors import QuorankError
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int = 0
+    ranks: int = 1
+    local_rank: int = 0
+    local_ranks: int = 1
+    rendezvous: str | None = None
+    """An `init_method` of torch.distributed. A lone rank needs none."""
+    cores: int | None = None
+    """This rank's own, if the launcher gave it any."""
+
+
+def external_place(devices: int | None = None) -> Place | None:
+    """Return None unless a launcher started several ranks. `devices`, if given, must be the ranks on each node."""
+    env = os.environ
+    if "LOCAL_WORLD_SIZE" in env and "RANK" in env:
+        launcher = "torchrun"
+        place = Place(*(int(env[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")), "env://")
+    elif "SLURM_STEP_NUM_TASKS" in env:
+        launcher, place = "srun", _slurm_place()
+    else:
+        return None
+    if place.ranks == 1:
+        return None
+    if devices not in (None, place.local_ranks):
+        raise QuorankError(
+            f"--devices is {devices}, but {launcher} started {place.ranks} tasks, {place.local_ranks} on each node; "
+            "start one task for each device, or leave --devices out"
+        )
+    return place
+
+
+def _slurm_place() -> Place:
+    env = os.environ
+    spread = env["SLURM_STEP_TASKS_PER_NODE"]
+    counts = {int(count) for count in re.findall(r"(?:^|,)(\d+)", spread)}
+    if len(counts) > 1:
+        raise QuorankError(f"srun spread the tasks unevenly over the nodes ({spread}); set --ntasks-per-node")
+    host = env.get("MASTER_ADDR") or env["SLURM_LAUNCH_NODE_IPADDR"]
+    # Jobs that run at the same time have near ids, and so different ports.
+    port = env.get("MASTER_PORT") or 10_000 + (int(env["SLURM_JOB_ID"]) * 4 + int(env["SLURM_STEP_ID"]) % 4) % 20_000
+    rank, ranks, local_rank = (int(env[f"SLURM_{name}"]) for name in ("PROCID", "STEP_NUM_TASKS", "LOCALID"))
+    return Place(rank, ranks, local_rank, counts.pop(), f"tcp://{host}:{port}", int(env.get("SLURM_CPUS_PER_TASK", 1)))
+
+
+def job_ids() -> dict[str, str]:
+    names = ("JOB_ID", "ARRAY_JOB_ID", "ARRAY_TASK_ID", "RESTART_COUNT", "JOB_NODELIST", "JOB_PARTITION")
+    return {name.lower(): os.environ[f"SLURM_{name}"] for name in names if f"SLURM_{name}" in os.environ}

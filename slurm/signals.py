@@ -1,0 +1,35 @@
+"""Signals that ask a job to stop. The handler only sets a flag; the ranks act on it together, between steps."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
+stop_requested = threading.Event()
+
+
+class Interrupted(Exception):
+    """Training stopped early on request, and can be resumed."""
+
+
+def _on_signal(number: int, _frame: FrameType | None) -> None:
+    if number == signal.SIGINT and stop_requested.is_set():
+        raise KeyboardInterrupt
+    stop_requested.set()
+
+
+@contextmanager
+def deferring_signals() -> Iterator[None]:
+    """Enter before slow imports, so that an early signal is not fatal. May be nested."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) is _on_signal:
+        yield
+        return
+    previous = {number: signal.signal(number, _on_signal) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+        stop_requested.clear()
