@@ -24,9 +24,7 @@ class Catalogue:
         self._arrays: dict[str, np.ndarray] = {}
         self._vocabularies: dict[str, Vocabulary] = {}
 
-    def add(
-        self, field: Field, counts: np.ndarray, vocabulary: Vocabulary | None, cells: Jagged | None = None
-    ) -> None:
+    def add(self, field: Field, counts: np.ndarray, vocabulary: Vocabulary | None, cells: Jagged | None = None) -> None:
         self.folder.mkdir(exist_ok=True)
         trained = int(np.count_nonzero(counts[1:]))
         self.fields[field.name] = field.model_copy(update={"size": len(counts), "trained": trained})

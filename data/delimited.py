@@ -64,7 +64,9 @@ class DelimitedFile:
             self._skip = number + ([cell.lower() for cell in cells] == [name.lower() for name in names])
             self.names = list(names)
         else:
-            number, self._separator, self.names = max(options, key=lambda o: (score(o[2]), len(o[2]) > 1, -o[0], len(o[2])))
+            number, self._separator, self.names = max(
+                options, key=lambda o: (score(o[2]), len(o[2]) > 1, -o[0], len(o[2]))
+            )
             self._skip = number + 1
 
     def _text(self) -> io.TextIOWrapper:

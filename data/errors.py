@@ -1,4 +1,4 @@
-"""The one exception that stands for a user's mistake."""
+"""The two ways in which a command fails."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,10 @@ from difflib import get_close_matches
 
 class QuorankError(Exception):
     """Bad input or settings. The message is one line that names the cause and the fix."""
+
+
+class TrainingFailed(Exception):
+    """A rank died, a number was not finite or a checkpoint could not be written. The last checkpoint is intact."""
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

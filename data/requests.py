@@ -54,5 +54,8 @@ class Requests:
 def _stack(matrices: Sequence[np.ndarray], fill: int) -> np.ndarray:
     width = max(matrix.shape[1] for matrix in matrices)
     return np.concatenate(
-        [m if m.shape[1] == width else np.pad(m, ((0, 0), (0, width - m.shape[1])), constant_values=fill) for m in matrices]
+        [
+            m if m.shape[1] == width else np.pad(m, ((0, 0), (0, width - m.shape[1])), constant_values=fill)
+            for m in matrices
+        ]
     )

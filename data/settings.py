@@ -1,8 +1,13 @@
 """The base of every group of settings, and the loader's own."""
 
-from typing import Annotated
+import codecs
+from pathlib import Path
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, PositiveInt
+import yaml
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, PositiveInt, field_validator
+
+from .errors import QuorankError
 
 MAX_HISTORY = 4096
 MAX_NEGATIVES = 999
@@ -16,6 +21,17 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
 
+def read_yaml(path: Path) -> dict[str, Any]:
+    """Every value stays text until its setting reads it. YAML's own guess for `time: 4:00:00` is the number 14400."""
+    try:
+        values = yaml.load(path.read_bytes(), yaml.BaseLoader) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise QuorankError(f"{path} cannot be read: {' '.join(str(error).split())}") from error
+    if not isinstance(values, dict):
+        raise QuorankError(f"{path} must hold lines of the form `name: value`")
+    return values
+
+
 class DataSettings(Section):
     max_history: PositiveInt = Field(50, le=MAX_HISTORY)
     """Most recent events that the encoder reads."""
@@ -27,3 +43,25 @@ class DataSettings(Section):
     """Share of training requests shown with no history or as a new user's, which trains those fallbacks."""
     workers: int = Field(1, ge=0, le=64)
     """Threads per rank that build batches ahead. They never change a batch."""
+
+
+class TextFormat(Section):
+    separator: str | None = None
+    """Between the cells of a text file. By default the header shows it: comma, tab, semicolon, | or ::."""
+    encoding: str = "utf-8"
+    """Of a text file, such as latin-1 or utf-16."""
+    list_separator: str = Field("|", min_length=1)
+    """Between the values of a text cell that holds a list."""
+
+    @field_validator("separator")
+    @classmethod
+    def _spell_tab(cls, separator: str | None) -> str | None:
+        return "\t" if separator in ("\\t", "tab") else separator
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str) -> str:
+        try:
+            return codecs.lookup(encoding).name
+        except LookupError as error:
+            raise ValueError(str(error)) from error

@@ -132,7 +132,9 @@ def _offer_neighbours(items: np.ndarray, offsets: np.ndarray, table: np.ndarray,
     for user in range(len(offsets) - 1):
         for at in range(offsets[user], offsets[user + 1]):
             item = items[at]
-            for near in range(max(at - _NEIGHBOUR_SPAN, offsets[user]), min(at + _NEIGHBOUR_SPAN + 1, offsets[user + 1])):
+            for near in range(
+                max(at - _NEIGHBOUR_SPAN, offsets[user]), min(at + _NEIGHBOUR_SPAN + 1, offsets[user + 1])
+            ):
                 if near != at:
                     count = offered[item]
                     slot = count if count < table.shape[1] else below(mix(item, count), count + 1)

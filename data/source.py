@@ -9,34 +9,13 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.json as arrow_json
 import pyarrow.parquet as pq
-from pydantic import field_validator
 
 from .delimited import MAX_ROW_BYTES, DelimitedFile
 from .errors import QuorankError
 from .listing import File, list_files
-from .settings import Section
+from .settings import TextFormat
 
 _PARQUET_BATCH_VALUES = 1 << 18
-
-
-class TextFormat(Section):
-    separator: str | None = None
-    """Between the cells of a text file. By default the header shows it: comma, tab, semicolon, | or ::."""
-    encoding: str = "utf-8"
-    """Of a text file, such as latin-1 or utf-16."""
-
-    @field_validator("separator")
-    @classmethod
-    def _spell_tab(cls, separator: str | None) -> str | None:
-        return "\t" if separator in ("\\t", "tab") else separator
-
-    @field_validator("encoding")
-    @classmethod
-    def _known_encoding(cls, encoding: str) -> str:
-        try:
-            return codecs.lookup(encoding).name
-        except LookupError as error:
-            raise ValueError(str(error)) from error
 
 
 def _loose(name: str) -> str:
@@ -103,7 +82,9 @@ class _Part:
             batches = self._open_json()
         for batch in batches:
             columns = [
-                batch[name] if name in stored else pa.repeat(pa.scalar(self.file.partitions[name], pa.string()), len(batch))
+                batch[name]
+                if name in stored
+                else pa.repeat(pa.scalar(self.file.partitions[name], pa.string()), len(batch))
                 for name in names
             ]
             yield pa.record_batch(columns, names=schema.names).cast(schema)
@@ -143,7 +124,9 @@ class Source:
         for name in dict.fromkeys(columns):
             types = list(dict.fromkeys(part.require(name)[1] for part in self._parts))
             try:
-                fields.append(pa.unify_schemas([pa.schema([(name, t)]) for t in types], promote_options="permissive")[0])
+                fields.append(
+                    pa.unify_schemas([pa.schema([(name, t)]) for t in types], promote_options="permissive")[0]
+                )
             except pa.ArrowException as error:
                 kinds = " and ".join(map(str, types))
                 raise QuorankError(f"{self.location}: column {name!r} is {kinds} in different files") from error

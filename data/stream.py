@@ -53,7 +53,9 @@ class Stream:
         """Steps count on across epochs. A rank with no targets gets no requests, and still takes the step."""
         epoch, step = divmod(step, self.steps_per_epoch)
         plan = self._plan(epoch)
-        pieces = list(plan.pieces(step, self._rank, self._ranks)) or [next(plan.pieces(step, 0, 1))._replace(start=0, stop=0)]
+        pieces = list(plan.pieces(step, self._rank, self._ranks)) or [
+            next(plan.pieces(step, 0, 1))._replace(start=0, stop=0)
+        ]
         parts = []
         for piece in pieces:
             with self._loading:

@@ -12,7 +12,9 @@ _TOPIC_SIZE = 25
 _CATEGORIES = 6
 
 
-def write_synthetic_log(folder: Path, users: int, items: int, mean_events: int = 20, seed: int = 0) -> tuple[Path, Path]:
+def write_synthetic_log(
+    folder: Path, users: int, items: int, mean_events: int = 20, seed: int = 0
+) -> tuple[Path, Path]:
     """Write `log.parquet` and `items.parquet`.
 
     Items form small topics, and topics form categories. A user stays with a topic for a few events, favours the

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from .ops import take
+from .ops import sampled_dot, take
 from .settings import ModelSettings
 
 
@@ -35,17 +35,16 @@ class Head(nn.Module):
         for_user, for_item = self.first.weight.chunk(2, 1)
         user_part = torch.addmm(self.first.bias, users, for_user.T)
         hidden = take(items @ for_item.T, candidates)
-        vectors = take(items, candidates)
         second, bias = self.second.weight.expand(users.shape[0], -1), self.second.bias
         if patches:
             # Adding the patches' effect, not folding it in, makes a zero patch the identity bit for bit.
             user_patch, item_patch = (self.first.weight * patches["weight1"]).chunk(2, 2)
             user_part = user_part + (user_patch * users[:, None]).sum(2) + patches["bias1"]
-            hidden = hidden + vectors @ item_patch.transpose(1, 2)
+            hidden = hidden + take(items, candidates) @ item_patch.transpose(1, 2)
             second = second * (1 + patches["weight2"])
             bias = None if bias is None else bias + patches["bias2"]
             users = users * (1 + patches["dot"]) if self.dot else users
         scores = ((hidden + user_part[:, None]).relu_() * second[:, None]).sum(2)
         if self.dot:
-            scores = scores + (vectors * users[:, None]).sum(2)
+            scores = scores + sampled_dot(users, items, candidates)
         return (scores if bias is None else scores + bias).float()

@@ -69,7 +69,14 @@ class RankingModel(nn.Module):
         self.network = Network(settings, max_history, layouts)
         self.adapter: Adapter | None = None
         self._table_names = {layout.name: [table.name for table in layout.tables] for layout in layouts}
-        self._roles = {n: "user" if n == USER else "items" if fields[n].owner == "item" else "side" for n in self._table_names}
+        self._roles = {
+            n: "user" if n == USER else "items" if fields[n].owner == "item" else "side" for n in self._table_names
+        }
+
+    def named_state(self) -> dict[str, Tensor]:
+        """Dense weights, tables and their accumulators, named alike for every placement. They share our memory."""
+        dense = {name: tensor for name, tensor in self.state_dict().items() if not name.startswith("tables.")}
+        return dense | {f"tables.{name}": tensor for name, tensor in self.tables.state().items()}
 
     def embed(self, batch: Batch) -> Embedded:
         values = self.tables({name: lookup.rows for name, lookup in batch.lookups.items()})
@@ -94,6 +101,11 @@ class RankingModel(nn.Module):
     def forward(self, batch: Batch, adapt: bool = True) -> Tensor:
         """Return [T, C] logits. Those outside `batch.mask` mean nothing."""
         return self.score(self.embed(batch), batch, adapt)
+
+
+def places_per_batch(device: torch.device) -> int:
+    """History positions and candidates that a rank scores at once. A CPU is quickest when they fit its cache."""
+    return 1 << 19 if device.type == "cuda" else 1 << 15
 
 
 def summed_loss(scores: Tensor, batch: Batch, kind: str) -> Tensor:

@@ -1,4 +1,6 @@
-"""Two operations whose stock forms are slow on a CPU."""
+"""Operations whose stock forms are slow on a CPU."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +10,38 @@ from torch.nn import functional
 def take(table: Tensor, places: Tensor) -> Tensor:
     """`table[places]`, with a backward pass that is quick and deterministic on a CPU."""
     return table.index_select(0, places.flatten()).view(*places.shape, table.shape[1])
+
+
+class _SampledDot(torch.autograd.Function):
+    """Each of the three products is an embedding-bag kernel, so no [T, C, D] tensor is ever made."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, table: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, table, places)
+        bags, width = torch.arange(len(rows)), places.shape[1]
+        return torch.ops.aten._embedding_bag_per_sample_weights_backward(
+            rows.contiguous(), table, places.flatten(), bags * width, bags.repeat_interleave(width), 0
+        ).view_as(places)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (gradient,), (rows, table, places) = gradients, ctx.saved_tensors
+        for_rows = functional.embedding_bag(places, table, per_sample_weights=gradient.contiguous(), mode="sum")
+        if not ctx.needs_input_grad[1]:
+            return for_rows, None, None
+        ordered, order = places.flatten().sort(stable=True)
+        starts, weights = torch.searchsorted(ordered, torch.arange(len(table))), gradient.flatten()[order]
+        for_table = functional.embedding_bag(
+            order // places.shape[1], rows, starts, per_sample_weights=weights, mode="sum"
+        )
+        return for_rows, for_table, None
+
+
+def sampled_dot(rows: Tensor, table: Tensor, places: Tensor) -> Tensor:
+    """[T, C]: the dot product of each of [T, D] rows with the rows of a [U, D] table at its [T, C] places."""
+    if rows.device.type == "cpu" and not torch.compiler.is_compiling() and len(rows):
+        return _SampledDot.apply(rows.to(table.dtype), table, places)
+    return (take(table, places) * rows[:, None]).sum(2)
 
 
 class Dropout(nn.Module):

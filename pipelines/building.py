@@ -18,7 +18,8 @@ def collator_of(run: Run) -> Collator:
     return Collator(run.data.catalogue, row_maps(run.folder, run.manifest.layouts))
 
 
-def _require_fbgemm(device: torch.device) -> None:
+def require_fbgemm(device: torch.device) -> str:
+    """Return FBGEMM's version and build."""
     try:
         import fbgemm_gpu
     except (ImportError, OSError, RuntimeError, AttributeError) as error:
@@ -28,6 +29,7 @@ def _require_fbgemm(device: torch.device) -> None:
             "sharded tables on GPUs need FBGEMM's CUDA build, and this is its CPU build; install fbgemm-gpu in "
             "place of fbgemm-gpu-cpu, or set embedding.placement replicated"
         )
+    return f"{fbgemm_gpu.__version__} ({fbgemm_gpu.__variant__} build)"
 
 
 def build_tables(run: Run, world: World) -> Tables:
@@ -39,7 +41,7 @@ def build_tables(run: Run, world: World) -> Tables:
     replicated = ReplicatedTables.create(others, settings.seed, world.device, sparse=world.ranks == 1)
     if not sharded:
         return Tables(replicated)
-    _require_fbgemm(world.device)
+    require_fbgemm(world.device)
     from ..modules.embeddings.sharded import ShardedTables
 
     return Tables(replicated, ShardedTables(sharded, settings.seed, world.device, world.place.local_ranks))
@@ -49,7 +51,9 @@ def build_model(run: Run, world: World) -> RankingModel:
     settings, tables = run.settings, build_tables(run, world)
     torch.manual_seed(key_of(settings.seed, "network"))
     fields = run.data.catalogue.fields
-    return RankingModel(settings.model, settings.data.max_history, fields, run.manifest.layouts, tables).to(world.device)
+    return RankingModel(settings.model, settings.data.max_history, fields, run.manifest.layouts, tables).to(
+        world.device
+    )
 
 
 def add_adapter(model: RankingModel, run: Run, world: World) -> None:

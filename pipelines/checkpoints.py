@@ -13,12 +13,13 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from ..data.errors import QuorankError
+from ..data.errors import QuorankError, TrainingFailed
 from ..data.folders import checksum, sync
-from ..modules.model import RankingModel
-from .launch import TrainingFailed
 from .progress import CheckpointManifest, Progress, damage, list_checkpoints
 from .world import World
+
+# TorchRec hands out sharded tensors, so this notice is not ours or our users' to act on.
+warnings.filterwarnings("ignore", "Please use DTensor instead")
 
 State = dict[str, Tensor]
 _SIDECAR = ".crc"
@@ -33,17 +34,10 @@ _METADATA_CLASSES = {
 }  # fmt: skip
 
 
-def dense_state(model: RankingModel) -> State:
-    return {name: tensor for name, tensor in model.state_dict().items() if not name.startswith("tables.")}
-
-
-def model_state(model: RankingModel) -> State:
-    """Dense weights, tables and their accumulators. The tensors share the model's memory."""
-    return dense_state(model) | {f"tables.{name}": tensor for name, tensor in model.tables.state().items()}
-
-
 def all_finite(state: State) -> bool:
-    shards = [[s.tensor for s in cast(Any, t).local_shards()] if hasattr(t, "local_shards") else [t] for t in state.values()]
+    shards = [
+        [s.tensor for s in cast(Any, t).local_shards()] if hasattr(t, "local_shards") else [t] for t in state.values()
+    ]
     return all(bool(torch.isfinite(shard.sum())) for group in shards for shard in group)
 
 
@@ -127,6 +121,14 @@ def load(path: Path, state: State, world: World | None = None) -> None:
             dcp.load(state, storage_reader=_Reader(path), process_group=world and world.control, no_dist=world is None)
     except dcp.CheckpointException as error:
         raise QuorankError(f"{path} cannot be loaded: {_cause(error)}") from error
+
+
+def read_state(path: Path) -> State:
+    """Every tensor of a checkpoint, whole, in this process."""
+    stored = cast(dict[str, dcp.TensorStorageMetadata], _Reader(path).read_metadata().state_dict_metadata)
+    state = {name: torch.empty(meta.size, dtype=meta.properties.dtype) for name, meta in stored.items()}
+    load(path, state)
+    return state
 
 
 class Checkpoints:

@@ -8,11 +8,19 @@ import threading
 import traceback
 from contextlib import nullcontext, suppress
 from pathlib import Path
+from typing import NoReturn
 
-from ..data.errors import QuorankError
+from ..data.errors import QuorankError, TrainingFailed
 from ..slurm.environment import Place
-from ..slurm.signals import STOP_SIGNALS, Interrupted, deferring_signals
-from .launch import TrainingFailed, call_as, exit_now
+from ..slurm.signals import STOP_SIGNALS, deferring_signals
+from .launch import call_as
+
+
+def _exit(status: int) -> NoReturn:
+    """Skip the interpreter's teardown, which is slow with torch loaded and may wait for a dead peer."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
 
 
 def _die_with_parent() -> None:
@@ -27,18 +35,16 @@ def main(folder: Path, rank: int, ranks: int) -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         try:
             result = call_as(Place(rank, ranks, rank, ranks, f"file://{folder}/store"), function, arguments, trainer)
-        except Interrupted as stop:
-            result = stop
         except Exception as error:
             if not isinstance(error, QuorankError | TrainingFailed):
                 error = TrainingFailed(f"rank {rank} failed:\n{traceback.format_exc()}")
             (folder / f"error-{rank}").write_bytes(pickle.dumps(error))
             with suppress(FileExistsError):
                 (folder / "error").hardlink_to(folder / f"error-{rank}")
-            exit_now(1)
+            _exit(1)
         if rank == 0:
             (folder / "result").write_bytes(pickle.dumps(result))
-        exit_now(0)
+        _exit(0)
 
 
 if __name__ == "__main__":

@@ -55,6 +55,8 @@ def assign_fields(folder: Path, data: Dataset, layouts: Sequence[FieldLayout], s
 
 def row_maps(folder: Path, layouts: Sequence[FieldLayout]) -> dict[str, RowMap]:
     return {
-        layout.name: RowMap(read_assignment(folder, layout.name), layout.partition, {t.name: t.rows for t in layout.tables})
+        layout.name: RowMap(
+            read_assignment(folder, layout.name), layout.partition, {t.name: t.rows for t in layout.tables}
+        )
         for layout in layouts
     }

@@ -10,23 +10,14 @@ import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from ..data.errors import QuorankError
+from ..data.errors import QuorankError, TrainingFailed
 from ..slurm.environment import Place, external_place
-from ..slurm.signals import STOP_SIGNALS, Interrupted, stop_requested
+from ..slurm.signals import STOP_SIGNALS, received_signals, signals_deferred
 from .settings import TrainerSettings
 
 MAX_LOCAL_RANKS = 256
-
-
-class TrainingFailed(Exception):
-    """A rank died, the loss was not finite or a checkpoint could not be written. The last checkpoint is intact."""
-
-
-def is_first_process() -> bool:
-    place = external_place()
-    return place is None or place.rank == 0
 
 
 def launch(function: str, arguments: tuple[Any, ...], devices: int | None, trainer: TrainerSettings) -> Any:
@@ -43,7 +34,11 @@ def launch(function: str, arguments: tuple[Any, ...], devices: int | None, train
         devices = max(torch.cuda.device_count(), 1) if trainer.accelerator != "cpu" else 1
     if not 1 <= devices <= MAX_LOCAL_RANKS:
         raise QuorankError(f"--devices is {devices}; it must be from 1 to {MAX_LOCAL_RANKS}")
-    return call_as(Place(), function, arguments, trainer) if devices == 1 else _spawn(devices, function, arguments, trainer)
+    return (
+        call_as(Place(), function, arguments, trainer)
+        if devices == 1
+        else _spawn(devices, function, arguments, trainer)
+    )
 
 
 def call_as(place: Place, function: str, arguments: tuple[Any, ...], trainer: TrainerSettings) -> Any:
@@ -58,7 +53,7 @@ def call_as(place: Place, function: str, arguments: tuple[Any, ...], trainer: Tr
 
 
 def _spawn(ranks: int, function: str, arguments: tuple[Any, ...], trainer: TrainerSettings) -> Any:
-    defers = signal.getsignal(signal.SIGUSR1) is not signal.SIG_DFL
+    defers = signals_deferred()
     with tempfile.TemporaryDirectory(prefix="quorank-") as name, ExitStack() as stack:
         folder, children = Path(name), []
         (folder / "job").write_bytes(pickle.dumps((function, arguments, trainer, defers)))
@@ -73,10 +68,12 @@ def _spawn(ranks: int, function: str, arguments: tuple[Any, ...], trainer: Train
                 children.append(child)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        forwarded = False
         while None in (codes := [child.poll() for child in children]) and not any(codes):
-            if stop_requested.is_set():
+            if received_signals and not forwarded:
+                forwarded = True
                 for child in children:
-                    child.send_signal(signal.SIGUSR1)
+                    child.send_signal(received_signals[0])
             time.sleep(0.05)
         return _outcome(folder, codes)
 
@@ -91,14 +88,4 @@ def _outcome(folder: Path, codes: list[int | None]) -> Any:
         raise pickle.loads((folder / "error").read_bytes())
     if any(codes):
         raise TrainingFailed(f"the ranks ended with exit codes {codes}")
-    result = pickle.loads((folder / "result").read_bytes())
-    if isinstance(result, Interrupted):
-        raise result
-    return result
-
-
-def exit_now(code: int) -> NoReturn:
-    """Skip the interpreter's teardown, which is slow with torch loaded and may wait for a dead peer."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(code)
+    return pickle.loads((folder / "result").read_bytes())

@@ -5,13 +5,14 @@ import json
 import os
 import shutil
 import socket
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import yaml
 
@@ -20,9 +21,10 @@ from ..data.errors import QuorankError
 from ..data.folders import Manifest, write_text
 from ..modules.embeddings.layout import FieldLayout
 from ..modules.embeddings.placement import has_torchrec, sharded_tables
+from ..slurm.jobs import current_job
 from .fields import assign_fields, plan_fields
 from .progress import Progress, latest_progress, list_checkpoints
-from .settings import Settings, flatten, load_settings, settings_from
+from .settings import Settings, Stage, flatten, load_settings, settings_from
 
 SLURM_FOLDER = "slurm"
 """Job scripts and logs, which `submit` puts in the run folder before training makes the rest."""
@@ -94,11 +96,18 @@ class Run:
     def data(self) -> Dataset:
         data = Dataset(self.manifest.data)
         if data.manifest.fingerprint != self.manifest.fingerprint:
-            raise QuorankError(f"{data.folder} has changed since {self.folder} was trained on it; put the old data back")
+            raise QuorankError(
+                f"{data.folder} has changed since {self.folder} was trained on it; put the old data back"
+            )
         return data
 
     def progress(self) -> Progress:
         return latest_progress(self.checkpoints)
+
+    def stages(self, only: Stage | None) -> list[Stage]:
+        if only == "adapter" and "base" in self.settings.stages and not self.progress().finished("base"):
+            raise QuorankError(f"--stage adapter needs a finished base stage, and {self.folder} has none")
+        return [stage for stage in self.settings.stages if only in (None, stage)]
 
     def best_checkpoint(self) -> Path:
         names = list(self.progress().best_checkpoints().values())
@@ -113,7 +122,12 @@ class Run:
             "adapter_helped": "adapter" in best,
             "compression": {layout.name: layout.compression for layout in self.manifest.layouts},
             **{
-                name: {"steps": s.step, "epochs": s.step / s.steps_per_epoch, "checkpoint": best.get(name), "validation": s.best}
+                name: {
+                    "steps": s.step,
+                    "epochs": s.step / s.steps_per_epoch,
+                    "checkpoint": best.get(name),
+                    "validation": s.best,
+                }
                 for name, s in progress.stages.items()
             },
         }
@@ -146,20 +160,36 @@ def _merged(earlier: Run, given: Settings) -> Settings:
     return merged
 
 
+def _try_lock(file: TextIO, kind: int) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        raise QuorankError(f"{file.name} cannot be locked ({error.strerror}); use a file system with flock") from error
+    return True
+
+
+def lock_holder(folder: Path) -> str | None:
+    if not (folder / _LOCK).is_file():
+        return None
+    with (folder / _LOCK).open() as file:
+        return None if _try_lock(file, fcntl.LOCK_SH) else file.read() or "another process"
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Hold the run's lock. The system releases it when the holder dies, so it is never stale."""
     _require_ours(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / _LOCK).open("a+") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            file.seek(0)
-            raise QuorankError(f"{folder} is being trained by {file.read()}; wait for it, or choose another --out") from None
-        except OSError as error:
-            raise QuorankError(f"{folder} cannot be locked ({error.strerror}); use a file system with flock") from error
-        job = os.environ.get("SLURM_JOB_ID")
+    with (folder / _LOCK).open("a") as file:
+        # `status` may hold it for an instant.
+        deadline = time.monotonic() + 1
+        while not _try_lock(file, fcntl.LOCK_EX):
+            if time.monotonic() > deadline:
+                raise QuorankError(f"{folder} is being trained by {lock_holder(folder)}; wait, or choose another --out")
+            time.sleep(0.1)
+        job = current_job()
         file.truncate(0)
         file.write(f"process {os.getpid()} on {socket.gethostname()}" + (f" (SLURM job {job})" if job else ""))
         file.flush()

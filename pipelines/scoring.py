@@ -7,20 +7,15 @@ import torch
 
 from ..data.batch import Batch
 from ..data.dataset import Split
+from ..data.errors import TrainingFailed
 from ..data.requests import Requests
 from ..data.sampler import Sampler
 from ..data.stream import held_out_stream, prefetch
 from ..modules.metrics import METRICS, rankable, request_metrics
-from ..modules.model import RankingModel
+from ..modules.model import RankingModel, places_per_batch
 from .building import collator_of
-from .launch import TrainingFailed
 from .run import Run
 from .world import World
-
-
-def events_per_batch(device: torch.device) -> int:
-    """History positions and candidates that a rank scores at once. A CPU is quickest when they fit its cache."""
-    return 1 << 19 if device.type == "cuda" else 1 << 15
 
 
 def held_out(
@@ -28,7 +23,7 @@ def held_out(
 ) -> Iterator[Requests]:
     """Every rank gets the same number of batches, empty ones if need be, since a sharded lookup is collective."""
     history = run.settings.data.max_history
-    size = world.ranks * max(events_per_batch(world.device) // (history + run.data.manifest.most_candidates), 1)
+    size = world.ranks * max(places_per_batch(world.device) // (history + run.data.manifest.most_candidates), 1)
     stream = held_out_stream(run.data, split, history, size, limit, resampler, world.rank, world.ranks)
     return map(stream.requests, range(stream.steps_per_epoch))
 
@@ -55,7 +50,7 @@ def evaluating(model: RankingModel) -> Iterator[None]:
 def metrics_of(scores: torch.Tensor, batch: Batch) -> torch.Tensor:
     """[T, metrics], zero for a request that cannot be ranked, and NaN for one with a score that is not finite."""
     finite = (scores.isfinite() | ~batch.mask).all(1, keepdim=True)
-    metrics = request_metrics(scores.nan_to_num(), batch.labels, batch.mask)
+    metrics = request_metrics(scores.double().nan_to_num(), batch.labels, batch.mask)
     return torch.where(rankable(batch.labels, batch.mask)[:, None], torch.where(finite, metrics, torch.nan), 0)
 
 

@@ -4,11 +4,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-import yaml
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError, field_validator
 
 from ..data.errors import QuorankError, suggestion
-from ..data.settings import DataSettings, Section
+from ..data.settings import Bytes, DataSettings, Section, read_yaml
 from ..modules.settings import AdapterShape, EmbeddingSettings, ModelSettings, TableSettings
 
 Stage = Literal["base", "adapter"]
@@ -131,6 +130,27 @@ class Settings(Section):
         return ["adapter"] if self.adapter.schedule == "joint" else ["base", "adapter"]
 
 
+class Cluster(Section):
+    """What `quorank plan` plans for."""
+
+    devices: PositiveInt = 1
+    """GPUs of each node."""
+    nodes: PositiveInt = 1
+    """Nodes of the job."""
+    gpu_memory: Bytes = Field("80GB", validate_default=True)  # pyright: ignore[reportAssignmentType]
+    """Of each GPU."""
+    host_memory: Bytes | None = None
+    """Of each node."""
+    items: PositiveInt | None = Field(None, lt=2**31 - 1)
+    """Plan for this many item ids, in place of the data's."""
+    frequent_share: float = Field(0.05, ge=0, le=1)
+    """Of those, the share with enough events for a row of their own."""
+
+    @property
+    def ranks(self) -> int:
+        return self.devices * self.nodes
+
+
 _BYPASSED = {
     "accumulate_grad_batches": "a fused table updates in every backward pass; raise base.batch_size instead",
     "gradient_clip_val": "a fused table updates before its gradient could be clipped; Adagrad bounds each step instead",
@@ -162,7 +182,11 @@ def checked(model: type[M], values: Mapping[str, Any], flags: bool = False) -> M
         path = [str(part) for part in problems[0]["loc"] if "[" not in str(part) and "-" not in str(part)]
         name = "--" + path[0].replace("_", "-") if flags and path else ".".join(path)
         reason = problems[0]["msg"].removeprefix("Value error, ")
-        if len(problems) > 1 and problems[1]["loc"][:-1] == problems[0]["loc"][:-1] and "[" in str(problems[0]["loc"][-1]):
+        if (
+            len(problems) > 1
+            and problems[1]["loc"][:-1] == problems[0]["loc"][:-1]
+            and "[" in str(problems[0]["loc"][-1])
+        ):
             reason += ", or" + problems[1]["msg"].removeprefix("Input should be")
         given = "" if isinstance(problems[0]["input"], Mapping) else f" is {problems[0]['input']!r}"
         raise QuorankError(f"{name}{given}: {reason}") from error
@@ -185,16 +209,6 @@ def settings_from(values: Mapping[str, Any]) -> Settings:
             section = section.setdefault(part, {})
         section[key] = None if value == "null" else value
     return checked(Settings, nested)
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        values = yaml.safe_load(path.read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
-        raise QuorankError(f"{path} cannot be read: {' '.join(str(error).split())}") from error
-    if not isinstance(values, dict):
-        raise QuorankError(f"{path} must hold names and values, such as `model: {{encoder: sasrec}}`")
-    return values
 
 
 def load_settings(config: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Settings:

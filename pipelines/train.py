@@ -5,13 +5,13 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from ..data.errors import QuorankError
 from ..modules.embeddings.layout import FieldLayout
-from ..slurm.environment import external_place
+from ..slurm.environment import external_place, is_first_process
+from ..slurm.jobs import current_job, record_job
 from ..slurm.signals import Interrupted, deferring_signals
-from .launch import is_first_process, launch
+from .launch import launch
 from .progress import damage
-from .run import Run, locked
+from .run import SLURM_FOLDER, Run, locked
 from .settings import Settings, Stage
 
 
@@ -34,28 +34,30 @@ def train(
         with locked(run.folder) if first else nullcontext():
             # Another job may have moved the run on before we had the lock.
             run = Run.plan(data, out, settings)
-            stages = _wanted_stages(run, stage)
+            stages = run.stages(stage)
             progress = run.progress()
             if progress.finished(*stages) and _models_intact(run):
                 _say(first, f"{out} is already finished" + (f" with its {stage} stage" if stage else ""))
+                if first:
+                    run.write_metrics(progress)
             else:
                 if first:
                     run.write()
-                    _say(first, *(_describe(layout) for layout in run.manifest.layouts if layout.compression > 1 or layout.name == "item"))
+                    if job := current_job():
+                        record_job(run.folder / SLURM_FOLDER, job)
+                    _say(
+                        first,
+                        *(
+                            _describe(layout)
+                            for layout in run.manifest.layouts
+                            if layout.compression > 1 or layout.name == "item"
+                        ),
+                    )
                 work = f"{__package__}.training.stages:train_stages"
                 progress = launch(work, (run.folder, stages), devices, run.settings.trainer)
-            if first:
-                run.write_metrics(progress)
     if not progress.finished(*stages):
         raise Interrupted(f"stopped on a signal after {progress.total_steps:,} steps; the same command resumes {out}")
     return run.metrics(progress)
-
-
-def _wanted_stages(run: Run, stage: Stage | None) -> list[Stage]:
-    stages = run.settings.stages
-    if stage == "adapter" and "base" in stages and not run.progress().finished("base"):
-        raise QuorankError(f"--stage adapter needs a finished base stage, and {run.folder} has none")
-    return [name for name in stages if stage in (None, name)]
 
 
 def _models_intact(run: Run) -> bool:

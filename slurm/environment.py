@@ -39,6 +39,11 @@ def external_place(devices: int | None = None) -> Place | None:
     return place
 
 
+def is_first_process() -> bool:
+    place = external_place()
+    return place is None or place.rank == 0
+
+
 def _slurm_place() -> Place:
     env = os.environ
     spread = env["SLURM_STEP_TASKS_PER_NODE"]

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
-stop_requested = threading.Event()
+received_signals: list[int] = []
 
 
 class Interrupted(Exception):
@@ -15,15 +15,24 @@ class Interrupted(Exception):
 
 
 def _on_signal(number: int, _frame: FrameType | None) -> None:
-    if number == signal.SIGINT and stop_requested.is_set():
+    if number == signal.SIGINT and received_signals:
         raise KeyboardInterrupt
-    stop_requested.set()
+    received_signals.append(number)
+
+
+def signals_deferred() -> bool:
+    return signal.getsignal(signal.SIGTERM) is _on_signal
+
+
+def wants_requeue() -> bool:
+    """Ctrl-C is a person's wish to stop."""
+    return any(number != signal.SIGINT for number in received_signals)
 
 
 @contextmanager
 def deferring_signals() -> Iterator[None]:
     """Enter before slow imports, so that an early signal is not fatal. May be nested."""
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) is _on_signal:
+    if threading.current_thread() is not threading.main_thread() or signals_deferred():
         yield
         return
     previous = {number: signal.signal(number, _on_signal) for number in STOP_SIGNALS}
@@ -32,4 +41,4 @@ def deferring_signals() -> Iterator[None]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-        stop_requested.clear()
+        received_signals.clear()

@@ -59,7 +59,9 @@ def _quantiles(values: np.ndarray, weights: np.ndarray) -> tuple[float, ...]:
     if not usable.any():
         return ()
     levels = np.arange(1, _BUCKETS) / _BUCKETS
-    return tuple(np.unique(np.quantile(values[usable], levels, weights=weights[usable], method="inverted_cdf")).tolist())
+    return tuple(
+        np.unique(np.quantile(values[usable], levels, weights=weights[usable], method="inverted_cdf")).tolist()
+    )
 
 
 def add_field(catalogue: Catalogue, feature: Feature, values: Column, events: np.ndarray, separator: str) -> str:
@@ -70,7 +72,9 @@ def add_field(catalogue: Catalogue, feature: Feature, values: Column, events: np
     field = Field(name=feature.name, owner=feature.owner, kind=kind, column=feature.column, separator=separator)
     if kind == "numeric":
         weights = events if feature.owner == "context" else np.minimum(events, 1)
-        field = field.model_copy(update={"edges": _quantiles(numbers_of(values, f"column {feature.column!r}"), weights)})
+        field = field.model_copy(
+            update={"edges": _quantiles(numbers_of(values, f"column {feature.column!r}"), weights)}
+        )
         vocabulary, size = None, len(field.edges) + 2
     else:
         tokens = field.tokens(values)[0].drop_null()
@@ -106,15 +110,21 @@ class AttributeFile:
         described = np.count_nonzero(counts[np.unique(indices)])
         if described == 0:
             example = self.ids[0] if len(self.ids) else "it has no rows"
-            raise QuorankError(f"{self._location} describes no {owner} of the log; are its ids ({example}) spelled the same?")
+            raise QuorankError(
+                f"{self._location} describes no {owner} of the log; are its ids ({example}) spelled the same?"
+            )
         row_of = np.full(len(counts), -1)
         row_of[indices] = np.arange(len(indices))
         row_of[0] = -1
-        notes = [f"{self._location} describes {described:,} of {np.count_nonzero(counts):,} {owner}s with training events"]
+        notes = [
+            f"{self._location} describes {described:,} of {np.count_nonzero(counts):,} {owner}s with training events"
+        ]
         for feature in self.features:
             column = self._table[feature.column]
             self._check_repeats(feature, column, indices, row_of)
-            notes.append(add_field(catalogue, feature, column.take(pa.array(row_of, mask=row_of < 0)), counts, separator))
+            notes.append(
+                add_field(catalogue, feature, column.take(pa.array(row_of, mask=row_of < 0)), counts, separator)
+            )
         return notes
 
     def _check_repeats(self, feature: Feature, column: Column, indices: np.ndarray, row_of: np.ndarray) -> None:

@@ -33,7 +33,7 @@ def prepare(log: str | Path, out: str | Path, settings: PrepareSettings | None =
     """Prepare `log` into the new folder `out`, which appears only when it is complete."""
     out, settings = Path(out), settings or PrepareSettings()
     require_unused(out)
-    preparation = _Preparation(log, settings)
+    preparation = Preparation(log, settings)
     with publishing(out) as draft:
         spill = settings.spill or draft.parent
         spill.mkdir(parents=True, exist_ok=True)
@@ -48,7 +48,7 @@ def prepare(log: str | Path, out: str | Path, settings: PrepareSettings | None =
             raise QuorankError(f"{cause}; raise --memory-limit or give --spill a folder with more room") from error
 
 
-class _Preparation:
+class Preparation:
     """Checks every file and column when it is made, before any work."""
 
     def __init__(self, log: str | Path, settings: PrepareSettings) -> None:

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from pydantic import Field, PositiveInt
 
-from ..settings import MAX_NEGATIVES, Bytes
-from ..source import TextFormat
+from ..settings import MAX_NEGATIVES, Bytes, TextFormat
 
 
 class PrepareSettings(TextFormat):
@@ -27,8 +26,6 @@ class PrepareSettings(TextFormat):
     """The same for the user file."""
     context: tuple[str, ...] = ()
     """The same for the log: what is known at request time, such as the device. By default none."""
-    list_separator: str = Field("|", min_length=1)
-    """Between the values of a multi-valued text cell."""
     time_format: str | None = None
     """A strptime format such as %d/%m/%Y, for dates that could be read in two ways."""
     negatives: PositiveInt = Field(19, le=MAX_NEGATIVES)

@@ -20,7 +20,11 @@ _FETCH_ROWS = 1 << 18
 def connect(scratch: Path, memory_limit: int) -> duckdb.DuckDBPyConnection:
     db = duckdb.connect(
         scratch / "staging.duckdb",
-        config={"memory_limit": f"{memory_limit}B", "autoinstall_known_extensions": False, "preserve_insertion_order": False},
+        config={
+            "memory_limit": f"{memory_limit}B",
+            "autoinstall_known_extensions": False,
+            "preserve_insertion_order": False,
+        },
     )
     db.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
     return db
@@ -48,7 +52,9 @@ class StagedLog:
         self.rows_read = 0
         failures: list[QuorankError] = []
         stored = log.schema(list(self._columns.values()))
-        schema = pa.schema([*((ours, stored.field(name).type) for ours, name in self._columns.items()), ("row", pa.int64())])
+        schema = pa.schema(
+            [*((ours, stored.field(name).type) for ours, name in self._columns.items()), ("row", pa.int64())]
+        )
 
         def numbered() -> Iterator[pa.RecordBatch]:
             try:
@@ -82,7 +88,9 @@ class StagedLog:
             CREATE VIEW numbered AS SELECT u.number AS user, i.number AS item, {self._time} AS time, row {extras}
             FROM raw LEFT JOIN user_numbers u ON raw.user = u.spelling LEFT JOIN item_numbers i ON item = i.spelling
         """)
-        reader = self._db.sql("SELECT * EXCLUDE (row) FROM numbered ORDER BY numbered.user, time, row").to_arrow_reader(_FETCH_ROWS)
+        reader = self._db.sql("SELECT * EXCLUDE (row) FROM numbered ORDER BY numbered.user, time, row").to_arrow_reader(
+            _FETCH_ROWS
+        )
         reasons = {"user": "no user id", "item": "no item id", "time": "no readable time"}
         for batch in reader:
             for column, reason in reasons.items():

@@ -75,6 +75,10 @@ def _for_text(db: duckdb.DuckDBPyConnection, what: str, readings: dict[str, str]
             "spell them all one way, and give that way with --time-format"
         )
     for rival in rivals if best.startswith("%") else []:
-        for (value,) in db.sql(f"SELECT time FROM {present} WHERE {readings[best]} <> {readings[rival]} LIMIT 1").fetchall():
-            raise QuorankError(f"{what} is ambiguous: {value!r} fits both {best} and {rival}; choose with --time-format")
+        for (value,) in db.sql(
+            f"SELECT time FROM {present} WHERE {readings[best]} <> {readings[rival]} LIMIT 1"
+        ).fetchall():
+            raise QuorankError(
+                f"{what} is ambiguous: {value!r} fits both {best} and {rival}; choose with --time-format"
+            )
     return readings[best]

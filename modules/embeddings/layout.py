@@ -53,7 +53,10 @@ class FieldLayout(BaseModel, frozen=True):
                 later = first._replace(dim=2 * PATH_WIDTH * dim, std=2 * _STD)
             case _:
                 later = first._replace(std=_STD / 4)
-        tables = [first, *(later._replace(name=self.name + n, rows=r) for n, r in zip(names[1:], sizes[1:], strict=True))]
+        tables = [
+            first,
+            *(later._replace(name=self.name + n, rows=r) for n, r in zip(names[1:], sizes[1:], strict=True)),
+        ]
         return tables + [Table(f"{self.name}__own", self.own_rows, self.dim, std=_STD / 4)] * bool(self.own_rows)
 
     @property
@@ -81,7 +84,9 @@ class Demand:
 def plan_layouts(demands: Sequence[Demand], dim: int, settings: EmbeddingSettings) -> list[FieldLayout]:
     names = [demand.name for demand in demands]
     for name in settings.tables.keys() - set(names):
-        raise QuorankError(f"embedding.tables.{name}: the model's fields are {', '.join(names)}{suggestion(name, names)}")
+        raise QuorankError(
+            f"embedding.tables.{name}: the model's fields are {', '.join(names)}{suggestion(name, names)}"
+        )
     planners = [_Planner(demand, dim, settings.of(demand.name), settings) for demand in demands]
     layouts = [planner.plan() for planner in planners]
     if settings.memory is None or _bytes(layouts) <= settings.memory:

@@ -23,16 +23,20 @@ def has_torchrec() -> bool:
 
 def sharding_type(table: Table, ranks: int) -> str:
     """By rows, unless the table is so short that a rank would be left with none."""
-    return "row_wise" if 1 < ranks and (ranks - 1) * -(-table.rows // ranks) < table.rows else "table_wise"
+    return "row_wise" if ranks > 1 and (ranks - 1) * -(-table.rows // ranks) < table.rows else "table_wise"
 
 
-def sharded_tables(layouts: Sequence[FieldLayout], settings: EmbeddingSettings, ranks: int, can_shard: bool) -> list[Table]:
+def sharded_tables(
+    layouts: Sequence[FieldLayout], settings: EmbeddingSettings, ranks: int, can_shard: bool
+) -> list[Table]:
     sharded = []
     for layout in layouts:
         placement = settings.of(layout.name).placement
         if placement == "sharded" and not can_shard:
             raise QuorankError(f"embedding.placement sharded needs TorchRec; {INSTALL_TORCHREC}")
         for table in layout.tables:
-            if placement == "sharded" or (placement == "auto" and can_shard and ranks > 1 and table.bytes > REPLICATE_UP_TO):
+            if placement == "sharded" or (
+                placement == "auto" and can_shard and ranks > 1 and table.bytes > REPLICATE_UP_TO
+            ):
                 sharded.append(table)
     return sharded

@@ -65,7 +65,9 @@ class ShardedTables:
         try:
             plan = _planner(tables, group.size(), local_ranks, device).collective_plan(collections, sharders, group)
         except PlannerError as error:
-            raise QuorankError("the tables do not fit these devices; see `quorank plan`, or set embedding.memory") from error
+            raise QuorankError(
+                "the tables do not fit these devices; see `quorank plan`, or set embedding.memory"
+            ) from error
         self._model: Any = DistributedModelParallel(
             collections, ShardingEnv.from_process_group(group), device, plan, sharders, init_data_parallel=False
         )

@@ -19,7 +19,9 @@ def initialise(weight: Tensor, table: Table, first_row: int, seed: int) -> None:
     last_row = first_row + len(weight)
     for start in range(first_row - first_row % _INIT_ROWS, last_row, _INIT_ROWS):
         generator = torch.Generator().manual_seed(key_of(seed, table.name, start))
-        chunk = torch.empty(min(_INIT_ROWS, table.rows - start), table.dim).normal_(table.mean, table.std, generator=generator)
+        chunk = torch.empty(min(_INIT_ROWS, table.rows - start), table.dim).normal_(
+            table.mean, table.std, generator=generator
+        )
         low, high = max(start, first_row), min(start + _INIT_ROWS, last_row)
         weight.detach()[low - first_row : high - first_row] = chunk[low - start : high - start]
 

@@ -23,7 +23,9 @@ class Meter(pl.Callback):
         self._steps = self._requests = self._fallbacks = 0
         self._waited, self._since = 0.0, time.perf_counter()
 
-    def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Step, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Step, batch_idx: int
+    ) -> None:
         self._loss += outputs["loss"]
         self._steps += 1
         self._requests += batch.global_size
@@ -36,7 +38,9 @@ class Meter(pl.Callback):
     def read(self) -> dict[str, float]:
         """Collective."""
         on_gpu = self._world.device.type == "cuda"
-        memory = torch.cuda.max_memory_allocated() if on_gpu else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        memory = (
+            torch.cuda.max_memory_allocated() if on_gpu else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        )
         loss, waited, fallbacks, memories = self._world.gather_numbers(
             float(self._loss), self._waited, self._fallbacks, memory
         ).T

@@ -11,7 +11,9 @@ from ..training.module import StageModule
 class EpochBar(pl.Callback):
     def __init__(self, module: StageModule) -> None:
         self._module = module
-        self._bar = tqdm(total=module.progress.steps_per_epoch, unit="step", leave=False, disable=None, dynamic_ncols=True)
+        self._bar = tqdm(
+            total=module.progress.steps_per_epoch, unit="step", leave=False, disable=None, dynamic_ncols=True
+        )
 
     def on_train_batch_end(self, *args: Any) -> None:
         epoch, done = divmod(self._module.progress.step - 1, self._module.progress.steps_per_epoch)

@@ -5,9 +5,9 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from ...slurm.signals import stop_requested
+from ...data.errors import TrainingFailed
+from ...slurm.signals import received_signals
 from ..checkpoints import Checkpoints, all_finite
-from ..launch import TrainingFailed
 from ..progress import Progress, checkpoint_name
 from ..run import Run
 from ..scoring import validate
@@ -22,7 +22,13 @@ class Supervisor(pl.Callback):
     """Every interval counts the stage's own steps, so a resumed run validates exactly where a straight one does."""
 
     def __init__(
-        self, run: Run, module: StageModule, progress: Progress, meter: Meter, checkpoints: Checkpoints, tracker: Tracker | None
+        self,
+        run: Run,
+        module: StageModule,
+        progress: Progress,
+        meter: Meter,
+        checkpoints: Checkpoints,
+        tracker: Tracker | None,
     ) -> None:
         self._run, self._module, self._progress, self._meter = run, module, progress, meter
         self._checkpoints, self._tracker = checkpoints, tracker
@@ -46,7 +52,7 @@ class Supervisor(pl.Callback):
             self._tracker.log(self._progress.total_steps, self._module.stage, {"epoch": self._epoch, **values})
 
         overdue = time.monotonic() - self._saved_at > 60 * settings.checkpoint.every_minutes
-        stopping, overdue = self._world.gather_numbers(stop_requested.is_set(), overdue).any(0).tolist()
+        stopping, overdue = self._world.gather_numbers(len(received_signals), overdue).any(0).tolist()
         trainer.should_stop = stopping or self._stage.finished
         self._checkpoints.raise_if_failed()
         if saving or overdue or trainer.should_stop or self._stage.best_step == step:

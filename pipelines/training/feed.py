@@ -42,7 +42,9 @@ class Feed:
         # FiLM makes each request's encoding its own, so only stage 1 shares sequences.
         self._shared = causal and stage == "base"
         sampled = stage == "adapter" and settings.adapter.schedule != "joint"
-        order = EventOrder(settings.data.max_history, self._shared, settings.adapter.targets_per_user if sampled else None)
+        order = EventOrder(
+            settings.data.max_history, self._shared, settings.adapter.targets_per_user if sampled else None
+        )
         size = settings.of(stage).batch_size
         self.batch_size = auto_batch_size(int(order.count(*data.sizes("train")).sum())) if size == "auto" else size
         sampler = Sampler(Pools.read(data.folder / "pools"), settings.data.negatives)

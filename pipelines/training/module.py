@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...data.hashing import key_of
 from ...modules.model import RankingModel, summed_loss
-from ..checkpoints import State, model_state
+from ..checkpoints import State
 from ..progress import StageProgress
 from ..settings import Settings, Stage
 from ..world import World
@@ -18,7 +18,9 @@ _ADAM_EPS = 1e-6
 
 
 class StageModule(pl.LightningModule):
-    def __init__(self, model: RankingModel, stage: Stage, settings: Settings, progress: StageProgress, world: World) -> None:
+    def __init__(
+        self, model: RankingModel, stage: Stage, settings: Settings, progress: StageProgress, world: World
+    ) -> None:
         super().__init__()
         self.model, self.progress, self.world = model, progress, world
         self.stage: Stage = stage
@@ -38,7 +40,7 @@ class StageModule(pl.LightningModule):
 
     def training_state(self) -> State:
         adam = {f"adam.{n}.{key}": t for n, p in self._trained.items() for key, t in self._adam.state[p].items()}
-        return model_state(self.model) | adam
+        return self.model.named_state() | adam
 
     @property
     def learning_rate(self) -> float:

@@ -10,12 +10,13 @@ import pytorch_lightning as pl
 
 from ...modules.embeddings.placement import has_torchrec
 from ...modules.encoders.base import CausalEncoder
-from ...slurm.signals import stop_requested
+from ...slurm.jobs import requeue_if_running
+from ...slurm.signals import wants_requeue
 from ..building import add_adapter, build_model
 from ..callbacks.meter import Meter
 from ..callbacks.progress_bar import EpochBar
 from ..callbacks.supervisor import Supervisor
-from ..checkpoints import Checkpoints, load, model_state
+from ..checkpoints import Checkpoints, load
 from ..planning import TablePlan, table_plans
 from ..progress import Progress, StageProgress
 from ..run import Run
@@ -42,8 +43,6 @@ def train_stages(world: World, folder: Path, stages: Sequence[Stage]) -> Progres
             tracker.log_table("sharding_plan", TablePlan._fields, plans)
         schedule = _Schedule(run, world, progress, checkpoints, tracker)
         for stage in (stage for stage in stages if not progress.finished(stage)):
-            if world.gather_numbers(stop_requested.is_set()).any():
-                break
             schedule.train(stage, latest)
             if not progress.finished(stage):
                 break
@@ -51,11 +50,17 @@ def train_stages(world: World, folder: Path, stages: Sequence[Stage]) -> Progres
     finally:
         if tracker:
             tracker.finish(exit_code)
+            run.write_metrics(progress if exit_code == 0 else run.progress())
+    if not progress.finished(*stages) and any(world.gather(wants_requeue())) and world.rank == 0:
+        # The other ranks are still waiting for this one. Their exit would make srun kill it.
+        world.say(requeue_if_running() or "Saved and stopped")
     return progress
 
 
 class _Schedule:
-    def __init__(self, run: Run, world: World, progress: Progress, checkpoints: Checkpoints, tracker: Tracker | None) -> None:
+    def __init__(
+        self, run: Run, world: World, progress: Progress, checkpoints: Checkpoints, tracker: Tracker | None
+    ) -> None:
         self.run, self.world, self.progress, self.checkpoints, self.tracker = run, world, progress, checkpoints, tracker
         self.model = build_model(run, world)
 
@@ -77,7 +82,9 @@ class _Schedule:
         limit = min(settings.max_epochs * feed.steps_per_epoch, settings.max_steps or 2**62)
         # A limit that was lowered past this point still leaves one step, which validates and ends the stage.
         progress.max_steps = max(limit, progress.step + 1)
-        world.say(f"The {stage} stage has {feed.steps_per_epoch:,} steps an epoch, of up to {feed.batch_size:,} requests")
+        world.say(
+            f"The {stage} stage has {feed.steps_per_epoch:,} steps an epoch, of up to {feed.batch_size:,} requests"
+        )
         with warnings.catch_warnings(), closing(feed.steps(progress.step, progress.max_steps)) as steps:
             warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
             self._trainer(module).fit(module, steps)
@@ -86,7 +93,7 @@ class _Schedule:
     def _begin(self, stage: Stage) -> None:
         progress = StageProgress()
         if base := self.progress.stages.get("base"):
-            load(self.run.checkpoints / self.progress.best_checkpoints()["base"], model_state(self.model), self.world)
+            load(self.run.checkpoints / self.progress.best_checkpoints()["base"], self.model.named_state(), self.world)
             # A new adapter is the identity, so the base's score is the one to beat.
             progress.best, progress.bar = base.best, base.best.get("gauc")
         self.progress.stages[stage] = progress

@@ -91,7 +91,9 @@ class Tracker:
     def log(self, step: int, stage: str, values: dict[str, float]) -> None:
         with self._history.open("a") as file:
             file.write(json.dumps({"step": step, "stage": stage, **values}) + "\n")
-        self._send(lambda remote: remote.log({f"{stage}/{name}": v for name, v in values.items()}, step=step, commit=True))
+        self._send(
+            lambda remote: remote.log({f"{stage}/{name}": v for name, v in values.items()}, step=step, commit=True)
+        )
 
     def log_table(self, name: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
         def call(remote: Any) -> None:

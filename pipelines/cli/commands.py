@@ -1,0 +1,111 @@
+"""One function a command. Each imports what it needs, so that `--help` and `submit` never load torch."""
+
+import json
+import os
+import sys
+from argparse import Namespace
+from dataclasses import asdict
+
+from ...data.prepare.settings import PrepareSettings
+from ...data.settings import TextFormat
+from ...slurm.environment import is_first_process
+from ...slurm.settings import Resources, read_profile
+from ..settings import Cluster
+from . import display
+from .parser import options_of, training_settings
+
+
+def demo(command: Namespace) -> None:
+    from ..demo import ITEMS, USERS, demo
+
+    print(f"A synthetic log of {USERS:,} users and {ITEMS:,} items, trained on 2 ranks.", flush=True)
+    result = demo(command.out)
+    print(f"\nA user whose last items were {result.history[-5:]} picked {result.next_item} next.")
+    print(f"The model ranks their candidates {result.ranked}.\n")
+    display.evaluation(result.evaluation)
+    print("The log is synthetic, so these figures say nothing about real data.")
+
+
+def prepare(command: Namespace) -> None:
+    from ...data.prepare.log import prepare
+
+    display.data_report(prepare(command.log, command.out, options_of(PrepareSettings, command)), command.out)
+
+
+def train(command: Namespace) -> None:
+    from ..train import train
+
+    metrics = train(command.data, command.out, training_settings(command), command.devices, command.stage)
+    if is_first_process():
+        display.training_summary(metrics)
+
+
+def evaluate(command: Namespace) -> None:
+    from ..evaluate import evaluate
+
+    text = options_of(TextFormat, command)
+    result = evaluate(command.run, command.requests, command.devices, command.split, command.report, text)
+    if is_first_process() and command.json:
+        print(result.model_dump_json(indent=1))
+    elif is_first_process():
+        display.evaluation(result)
+        print(f"Slices, other samplers and learning curves: {command.report or command.run / 'report.html'}")
+
+
+def export(command: Namespace) -> None:
+    from ..export import export
+
+    print(f"Exported {export(command.run, command.out)}")
+
+
+def rank(command: Namespace) -> None:
+    from ..rank import rank
+
+    text = options_of(TextFormat, command)
+    tally = rank(command.model, command.requests, command.out, not command.no_adapter, command.devices, text)
+    if is_first_process():
+        fallbacks = [
+            f"{count:,} {name}" for name, count in tally.items() if name.startswith(("unknown", "empty")) and count
+        ]
+        print(f"Ranked {tally['requests']:,} requests into {command.out}. Fallbacks: {', '.join(fallbacks) or 'none'}.")
+
+
+def plan(command: Namespace) -> None:
+    from ..planning import plan
+
+    display.plan(plan(command.data, options_of(Cluster, command), training_settings(command)))
+
+
+def submit(command: Namespace) -> None:
+    from ..submit import submit
+
+    path = command.profile or os.environ.get("QUORANK_PROFILE")
+    profile = read_profile(path) if path else {}
+    for name in ("sbatch", "setup"):
+        setattr(command, name, [*profile.pop(name, []), *getattr(command, name, [])])
+    jobs = submit(command.inner, options_of(Resources, command, profile), command.dry_run)
+    if not jobs:
+        print("The run is already finished, so nothing was submitted.", file=sys.stderr)
+    for job in jobs:
+        print(f"Submitted job {job.id}, logging to {job.log}" if job.id else job.script)
+
+
+def status(command: Namespace) -> None:
+    from ..status import status
+
+    result = status(command.run)
+    if command.json:
+        print(json.dumps(asdict(result), indent=1))
+    else:
+        display.status(result)
+
+
+def selftest(command: Namespace) -> int:
+    from ..selftest import selftest
+
+    checks = selftest(command.devices, command.folder)
+    if not is_first_process():
+        return 0
+    for check in checks:
+        print(f"{'ok  ' if check.passed else 'FAIL'}  {check.name}: {check.detail}")
+    return 0 if all(check.passed for check in checks) else 1

@@ -1,0 +1,109 @@
+"""Results as text for a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from ..results import GAIN, NO_HISTORY, Evaluation
+
+if TYPE_CHECKING:
+    from ...data.dataset import Report
+    from ..planning import Plan
+    from ..status import Status
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(header[0], box=box.SIMPLE_HEAD, show_edge=False)
+    for name in header[1:]:
+        table.add_column(name, justify="right")
+    for row in rows:
+        table.add_row(*row)
+    Console(markup=False, highlight=False, width=160).print(table)
+
+
+def _facts(facts: Mapping[str, object]) -> None:
+    width = max(map(len, facts))
+    print("\n".join(f"{name:{width}}  {value}" for name, value in facts.items()))
+
+
+def data_report(report: Report, folder: Path) -> None:
+    _facts(
+        {
+            "prepared": folder,
+            "rows read": f"{report.rows_read:,}",
+            "dropped": "; ".join(f"{count:,}: {reason}" for reason, count in report.dropped.items()) or "none",
+            "events": f"{report.events:,}, of which {report.training_events:,} train",
+            "ids": f"{report.users:,} users, {report.items:,} items",
+            "requests": ", ".join(f"{count:,} {split}" for split, count in report.requests.items()),
+            "tied times": f"{report.tied_share:.1%} of events, kept in file order",
+            "repeats": f"{report.repeat_share:.1%} of events are of an item that the user had before",
+            "short pools": f"{report.sampler_fallbacks:,} held-out requests ran out of negatives in a category",
+        }
+    )
+    for note in report.notes:
+        print(note)
+
+
+def training_summary(metrics: Mapping[str, Any]) -> None:
+    for stage in ("base", "adapter"):
+        if stage in metrics and metrics[stage]["checkpoint"] and metrics[stage]["validation"]:
+            print(
+                f"Best {stage}: validation GAUC {metrics[stage]['validation']['gauc']:.4f}, {metrics[stage]['checkpoint']}"
+            )
+    if "adapter" in metrics and not metrics["adapter_helped"]:
+        print("The adapter did not beat the base model on validation, so the run keeps the identity adapter.")
+
+
+def evaluation(result: Evaluation) -> None:
+    shown = {
+        name: metrics for name, metrics in result.systems.items() if name != GAIN and not name.endswith(NO_HISTORY)
+    }
+    print(f"{result.requests:,} requests ({result.on})" + f", {result.skipped:,} left out" * bool(result.skipped))
+    rows = [[name, *(f"{estimate.mean:.4f}" for estimate in metrics.values())] for name, metrics in shown.items()]
+    _table(
+        [
+            "model",
+            *(
+                metric.replace("gauc", "GAUC").replace("ndcg", "NDCG").replace("mrr", "MRR")
+                for metric in next(iter(shown.values()))
+            ),
+        ],
+        rows,
+    )
+    if GAIN in result.systems:
+        print(f"The adapter's gain in GAUC: {result.systems[GAIN]['gauc']} (95%, paired)")
+
+
+def plan(result: Plan) -> None:
+    from ..planning import size_text
+
+    for title, footprint in (("As configured", result.configured), ("Without QR", result.full)):
+        print(f"{title}, on {result.ranks} devices:")
+        rows = [
+            [t.table, f"{t.rows:,}", str(t.width), t.placement, size_text(t.bytes_per_device)] for t in footprint.tables
+        ]
+        _table(["table", "rows", "width", "placement", "per GPU"], rows)
+        print(
+            f"{size_text(footprint.device_bytes)} per GPU, {size_text(footprint.host_bytes)} of host memory per node, "
+            f"an export of {size_text(footprint.export_bytes)}. "
+            + (f"It will not fit: {footprint.problem}.\n" if footprint.problem else "It fits.\n")
+        )
+
+
+def status(result: Status) -> None:
+    facts: dict[str, object] = {"state": result.state}
+    if result.stage:
+        limit = f" of at most {result.max_steps:,}" if result.max_steps else ""
+        facts |= {
+            "stage": result.stage,
+            "progress": f"epoch {result.epoch:.2f}, step {result.step:,}{limit}",
+            "best GAUC": ", ".join(f"{stage} {gauc:.4f}" for stage, gauc in (result.best or {}).items()) or "none yet",
+            "last checkpoint": result.last_checkpoint or "none yet",
+        }
+    _facts(facts | {f"job {job}": state for job, state in result.jobs.items()})

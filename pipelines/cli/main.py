@@ -1,0 +1,37 @@
+"""The entry point, and what becomes of each kind of failure."""
+
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+from ...data.errors import QuorankError, TrainingFailed
+from ...slurm.signals import Interrupted, deferring_signals
+
+FAILED, USER_ERROR, RESUMABLE = 1, 2, 75
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run a command line and return its exit status."""
+    try:
+        with deferring_signals() if arguments[:1] == ["train"] else nullcontext():
+            from . import commands
+            from .parser import parse
+
+            command = parse(arguments)
+            return getattr(commands, command.command)(command) or 0
+    except (QuorankError, TrainingFailed, Interrupted, OSError) as error:
+        print(f"quorank: {error}", file=sys.stderr)
+        return {Interrupted: RESUMABLE, TrainingFailed: FAILED}.get(type(error), USER_ERROR)
+    except KeyboardInterrupt:
+        return 130
+
+
+def main() -> None:
+    status = run(sys.argv[1:])
+    if "torch" in sys.modules:
+        # The interpreter's teardown takes a second with torch loaded, and may wait for a dead rank.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)

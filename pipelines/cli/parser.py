@@ -1,0 +1,143 @@
+"""Flags and help, made from the settings classes."""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from pydantic import BaseModel
+
+from ...data.errors import QuorankError, suggestion
+from ...data.prepare.settings import PrepareSettings
+from ...data.settings import TextFormat
+from ...slurm.settings import Resources
+from ..settings import Cluster, Settings, checked, describe, load_settings
+
+M = TypeVar("M", bound=BaseModel)
+_REPEATED = ("sbatch", "setup", "where")
+"""Lists whose items may hold commas, so that each needs a flag of its own."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise QuorankError(f"{message}; see `{self.prog} --help`")
+
+
+def _shown(default: Any) -> str:
+    return "" if default in (None, (), {}) or default is False else f" [{default}]"
+
+
+def _add_options(parser: argparse.ArgumentParser, model: type[BaseModel]) -> None:
+    for name, default, text in describe(model):
+        kind: dict[str, Any] = {"metavar": "X"}
+        if default is False:
+            kind = {"action": "store_true"}
+        elif name in _REPEATED:
+            kind["action"] = "append"
+        elif "tuple" in str(model.model_fields[name].annotation):
+            kind = {"metavar": "A,B", "type": lambda text: [part.strip() for part in text.split(",") if part.strip()]}
+        help_text = (text + _shown(default)).replace("%", "%%")
+        parser.add_argument("--" + name.replace("_", "-"), default=argparse.SUPPRESS, help=help_text, **kind)
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", type=Path, metavar="FILE", help="A YAML file of settings. Flags override it.")
+    group = parser.add_argument_group("settings")
+    for name, default, text in describe(Settings):
+        if name != "embedding.tables":
+            help_text = (text + _shown(default)).replace("%", "%%")
+            group.add_argument(f"--{name}", default=argparse.SUPPRESS, metavar="X", help=help_text)
+
+
+def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = _Parser(prog="quorank", description="Two-stage ranking models on sharded quotient-remainder embeddings.")
+    parser.add_argument("--version", action="version", version=version("quorank"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(
+        name: str, text: str, out: str | None = None, devices: bool = False, **positionals: Any
+    ) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        for positional, kind in positionals.items():
+            sub.add_argument(positional, metavar=positional.upper(), type=kind)
+        if out:
+            sub.add_argument("--out", type=Path, required=True, metavar=out)
+        if devices:
+            sub.add_argument("--devices", type=int, metavar="N", help="Ranks on this node. By default its GPUs, or 1.")
+        return sub
+
+    command("demo", "Train and rank on a small synthetic log.").add_argument("--out", type=Path, metavar="DIR")
+    _add_options(command("prepare", "Turn an interaction log into a data set.", "DATA", log=str), PrepareSettings)
+
+    train = command("train", "Start or resume a run.", "RUN", devices=True, data=Path)
+    train.add_argument("--stage", choices=("base", "adapter"), help="Train only this stage.")
+    _add_settings(train)
+
+    evaluate = command("evaluate", "Compare popularity, the base model and the adapted model.", devices=True, run=Path)
+    evaluate.add_argument("--requests", metavar="FILE", help="Labelled requests, in place of a held-out split.")
+    evaluate.add_argument("--split", choices=("validation", "test"), default="test")
+    evaluate.add_argument("--report", type=Path, metavar="FILE.html", help="By default RUN/report.html.")
+    evaluate.add_argument("--json", action="store_true", help="Print every figure as JSON.")
+    _add_options(evaluate, TextFormat)
+
+    command("export", "Write a run's best model as a self-contained folder.", "MODEL", run=Path)
+
+    rank = command("rank", "Rank a file of requests.", "FILE.parquet", devices=True, model=Path, requests=str)
+    rank.add_argument("--no-adapter", action="store_true", help="Score with the base model alone.")
+    _add_options(rank, TextFormat)
+
+    plan = command("plan", "Show what the tables would need on a cluster.")
+    plan.add_argument("data", metavar="DATA", type=Path, nargs="?")
+    _add_options(plan, Cluster)
+    _add_settings(plan)
+
+    submit = command("submit", "Queue a command on SLURM: quorank submit [options] -- train DATA --out RUN")
+    submit.add_argument("--profile", type=Path, metavar="FILE", help="A YAML file of these options. [$QUORANK_PROFILE]")
+    submit.add_argument("--dry-run", action="store_true", help="Check everything and print the script.")
+    _add_options(submit, Resources)
+
+    command("status", "Show where a run stands.", run=Path).add_argument("--json", action="store_true")
+    selftest = command("selftest", "Check this machine or job: versions, collectives, sharding, resume.", devices=True)
+    selftest.add_argument("--folder", type=Path, default=Path(), help="For temporary files that all nodes see. [.]")
+    return parser, commands.choices
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    arguments, inner = list(arguments), []
+    if arguments[:1] == ["submit"] and "--" in arguments:
+        arguments, inner = arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 :]
+    parser, commands = build_parser()
+    command, rest = parser.parse_known_args(arguments)
+    if command.command == "submit":
+        command.inner = inner
+        if rest:
+            command.sbatch = [*getattr(command, "sbatch", []), *rest]
+    elif command.command in ("train", "plan"):
+        command.other_settings = _pairs(rest)
+    elif rest:
+        known = [flag for action in commands[command.command]._actions for flag in action.option_strings]
+        raise QuorankError(f"{command.command} does not take {rest[0]}{suggestion(rest[0], known)}")
+    return command
+
+
+def _pairs(words: list[str]) -> dict[str, str]:
+    """Settings of single tables, and misspelt ones, which are refused later with a suggestion."""
+    pairs = {}
+    while words:
+        name, equals, value = words.pop(0).partition("=")
+        if not name.startswith("--"):
+            raise QuorankError(f"{name!r} is not expected here; settings are written --section.name VALUE")
+        pairs[name[2:].replace("-", "_")] = value if equals or not words else words.pop(0)
+    return pairs
+
+
+def training_settings(command: argparse.Namespace) -> Settings:
+    flags = {name: value for name, value in vars(command).items() if name.split(".")[0] in Settings.model_fields}
+    flags.pop("data")
+    return load_settings(command.config, flags | command.other_settings)
+
+
+def options_of(model: type[M], command: argparse.Namespace, defaults: Mapping[str, Any] | None = None) -> M:
+    given = {name: value for name, value in vars(command).items() if name in model.model_fields}
+    return checked(model, {**(defaults or {}), **given}, flags=True)

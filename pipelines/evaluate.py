@@ -1,0 +1,44 @@
+"""`quorank evaluate`: popularity, the base model and the adapted model, side by side."""
+
+from pathlib import Path
+from typing import Literal
+
+from ..data.errors import QuorankError
+from ..data.folders import write_text
+from ..data.settings import TextFormat
+from ..slurm.environment import is_first_process
+from .history import read_history
+from .launch import launch
+from .results import Evaluation
+from .run import Run
+from .settings import TrainerSettings
+
+
+def evaluate(
+    run: str | Path,
+    requests: str | Path | None = None,
+    devices: int | None = None,
+    split: Literal["validation", "test"] = "test",
+    report: str | Path | None = None,
+    text: TextFormat | None = None,
+) -> Evaluation:
+    """Evaluate a run's best model on a held-out split, or on a file of labelled `requests`.
+
+    Writes an HTML report to `report`, by default `report.html` in the run.
+    """
+    source = Run.open(run)
+    source.best_checkpoint()
+    source.data.check_files()
+    page = Path(report) if report else source.folder / "report.html"
+    if page.suffix != ".html":
+        raise QuorankError(f"--report {page} must be an .html file")
+    # The machine that evaluates need not be the kind that trained.
+    trainer = TrainerSettings(timeout_minutes=source.settings.trainer.timeout_minutes)
+    result = launch(
+        f"{__package__}.evaluation:evaluate_on_ranks", (source.folder, split, requests, text), devices, trainer
+    )
+    if is_first_process():
+        from .report import render_report
+
+        write_text(page, render_report(source.folder.name, result, read_history(source.folder)))
+    return result

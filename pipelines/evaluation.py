@@ -1,0 +1,136 @@
+"""What every rank runs during `quorank evaluate`."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ..data.batch import Batch
+from ..data.dataset import Split
+from ..data.encoding import SOURCE, RequestEncoder, RequestFile, chunks, require_known_ids, share_of
+from ..data.errors import QuorankError
+from ..data.fields import ITEM, labels_of
+from ..data.pools import Pools
+from ..data.requests import Requests
+from ..data.sampler import Sampler, Strategy
+from ..data.settings import TextFormat
+from ..data.similarity import neighbours
+from ..modules.metrics import METRICS, rankable
+from ..modules.model import RankingModel, places_per_batch
+from .building import add_adapter, build_model
+from .checkpoints import load
+from .results import ADAPTED, BASE, GAIN, NO_HISTORY, POPULARITY, Evaluation, Sums
+from .run import Run
+from .scoring import batched, evaluating, held_out, metrics_of, require_finite
+from .world import World
+
+_ALL = ("", "all")
+_MAX_SOURCES = 32
+_POPULARITY_BANDS = {0: "0", 1: "1-9", 10: "10-99", 100: "100-999", 1000: "1,000+"}
+_HISTORY_BANDS = {0: "0", 1: "1-4", 5: "5-19", 20: "20-99", 100: "100+"}
+_UNSEEN = {"popularity": Strategy.POPULARITY, "uniform": Strategy.UNIFORM, "item-to-item": Strategy.ITEM_TO_ITEM}
+SLICE_KINDS = ("candidate source", "training events of the positive", "history length")
+
+
+def evaluate_on_ranks(
+    world: World, folder: Path, split: Split, file: str | Path | None, text: TextFormat | None
+) -> Evaluation:
+    run = Run.open(folder)
+    judge = _Judge(run, world)
+    on = str(file or split)
+    sums, skipped = judge.add_up(_from_file(run, world, file, text) if file else _from_split(run, world, split))
+    if _ALL not in sums.by_slice:
+        raise QuorankError(f"there is no request with both a positive and a negative in {file or f'the {split} split'}")
+    floors = {label: floor for bands in (_POPULARITY_BANDS, _HISTORY_BANDS) for floor, label in bands.items()}
+    labels = sorted(sums.by_slice, key=lambda key: (floors.get(key[1], 0), key[1]))
+    slices = {kind: {label: sums.scores((k, label)) for k, label in labels if k == kind} for kind in SLICE_KINDS}
+
+    samplers = {}
+    for name, strategy in {} if file else _UNSEEN.items():
+        table = neighbours(run.data) if strategy == Strategy.ITEM_TO_ITEM else None
+        sampler = Sampler(Pools.read(run.data.folder / "pools"), run.settings.data.negatives, strategy, table)
+        resampled, _ = judge.add_up(held_out(run, world, split, run.settings.validation.max_requests, sampler))
+        if _ALL in resampled.by_slice:
+            samplers[name] = resampled.scores(_ALL)
+    return Evaluation(**dict(sums.scores(_ALL)), on=on, skipped=skipped, slices=slices, samplers=samplers)
+
+
+def _from_split(run: Run, world: World, split: Split) -> Iterator[Requests]:
+    names = np.array(run.data.manifest.sources)
+    return (replace(part, source=names[part.source]) for part in held_out(run, world, split))
+
+
+def _from_file(run: Run, world: World, file: str | Path, text: TextFormat | None) -> Iterator[Requests]:
+    """Every rank reads the file and takes its share of each chunk, so that all take the same number of steps."""
+    history = run.settings.data.max_history
+    encoder = RequestEncoder(run.data.catalogue, [layout.name for layout in run.manifest.layouts], history)
+    sources: set[str] = set()
+    for batch in RequestFile(file, encoder, labelled=True, text=text):
+        for chunk in chunks(batch, history, world.ranks * places_per_batch(world.device)):
+            mine = share_of(chunk, world.rank, world.ranks)
+            names = np.full(len(mine), "all")
+            if SOURCE in mine.column_names:
+                names = np.array(labels_of(mine[SOURCE], "column 'source'").fill_null("none").to_pylist(), str)
+                sources.update(names)
+            if len(sources) > _MAX_SOURCES:
+                raise QuorankError(f"{file}: column 'source' has over {_MAX_SOURCES} values to slice by; rename it")
+            yield replace(encoder(mine), source=names)
+    require_known_ids(encoder.tally, file)
+
+
+def _band(values: np.ndarray, bands: dict[int, str]) -> np.ndarray:
+    return np.array(list(bands.values()))[np.searchsorted(list(bands), values, side="right") - 1]
+
+
+class _Judge:
+    def __init__(self, run: Run, world: World) -> None:
+        self._run, self._world = run, world
+        best = run.progress().best_checkpoints()
+        self._models: dict[str, RankingModel] = {}
+        if "adapter" in best:
+            self._models[ADAPTED] = self._load(best["adapter"], with_adapter=True)
+        if "base" in best:
+            # Fine-tuning moves the base, and the gain must count from where it stood before.
+            unmoved = run.settings.adapter.schedule == "frozen" and self._models.get(ADAPTED)
+            self._models = {BASE: unmoved or self._load(best["base"], with_adapter=False)} | self._models
+        controls = [name + NO_HISTORY for name in self._models]
+        self._systems = [POPULARITY, *self._models, *[GAIN] * (len(self._models) == 2), *controls]
+
+    def _load(self, checkpoint: str, with_adapter: bool) -> RankingModel:
+        model = build_model(self._run, self._world)
+        if with_adapter:
+            add_adapter(model, self._run, self._world)
+        load(self._run.checkpoints / checkpoint, model.named_state(), self._world)
+        return model
+
+    def _metrics(self, requests: Requests, batch: Batch) -> np.ndarray:
+        counts = self._run.data.catalogue.counts(ITEM)[requests.candidates]
+        metrics = {POPULARITY: metrics_of(torch.from_numpy(counts).to(self._world.device), batch)}
+        forgotten = batch._replace(buckets=[], readout=torch.zeros_like(batch.readout))
+        for name, model in self._models.items():
+            with evaluating(model):
+                embedded = model.embed(batch)
+                metrics[name] = metrics_of(model.score(embedded, batch, name == ADAPTED), batch)
+                metrics[name + NO_HISTORY] = metrics_of(model.score(embedded, forgotten, name == ADAPTED), batch)
+        if GAIN in self._systems:
+            metrics[GAIN] = metrics[ADAPTED] - metrics[BASE]
+        return torch.stack([metrics[system] for system in self._systems], 1).cpu().numpy()
+
+    def add_up(self, stream: Iterable[Requests]) -> tuple[Sums, int]:
+        """Return the sums over all ranks, and the number of requests that could not be ranked."""
+        sums, skipped = Sums(self._systems, METRICS), 0
+        for requests, batch in batched(self._run, self._world, stream):
+            usable = rankable(batch.labels, batch.mask).cpu().numpy()
+            values = self._metrics(requests, batch)[usable]
+            skipped += int((~usable).sum())
+            positive = requests.candidates[np.arange(len(requests)), requests.labels.argmax(1)]
+            popularity = _band(self._run.data.catalogue.counts(ITEM)[positive], _POPULARITY_BANDS)
+            labels = (requests.source, popularity, _band(requests.past_events, _HISTORY_BANDS))
+            sums.add(values, _ALL[0], np.full(len(values), _ALL[1]))
+            for kind, label in zip(SLICE_KINDS, labels, strict=True):
+                sums.add(values, kind, label[usable])
+        merged = sums.merge(self._world.gather(sums))
+        require_finite(torch.from_numpy(merged.by_slice.get(_ALL, np.zeros(0))))
+        return merged, sum(self._world.gather(skipped))

@@ -1,0 +1,81 @@
+"""`quorank rank`: stream a file of requests through an exported model."""
+
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ..data.encoding import RequestFile, require_known_ids, share_of
+from ..data.errors import QuorankError
+from ..data.folders import replacing
+from ..data.settings import TextFormat
+from .exported import ExportManifest
+from .launch import launch
+from .ranker import Ranker
+from .settings import TrainerSettings
+from .world import World
+
+
+def rank(
+    model: str | Path,
+    requests: str | Path,
+    out: str | Path,
+    adapter: bool = True,
+    devices: int | None = None,
+    text: TextFormat | None = None,
+) -> Counter[str]:
+    """Write one row per request to the Parquet file `out`, and return counts of requests and fallbacks."""
+    _require_replaceable(Path(out))
+    ExportManifest.read(Path(model))
+    return launch(f"{__name__}:rank_on_ranks", (model, requests, Path(out), adapter, text), devices, TrainerSettings())
+
+
+def _require_replaceable(out: Path) -> None:
+    """Only an earlier output of `rank` may be replaced."""
+    if out.suffix != ".parquet":
+        raise QuorankError(f"--out {out} must be a .parquet file")
+    try:
+        ours = not out.exists() or pq.read_schema(out).names[-2:] == ["scores", "ranked"]
+    except (OSError, ValueError):
+        ours = False
+    if not ours:
+        raise QuorankError(f"{out} exists and is not an earlier ranking; choose another --out")
+
+
+def rank_on_ranks(
+    world: World, model: str | Path, requests: str | Path, out: Path, adapter: bool, text: TextFormat | None
+) -> Counter[str]:
+    """Each rank holds the whole model and scores its share of every batch. Rank 0 puts the shares back in order."""
+    ranker = Ranker.load(model, world.device)
+    file = RequestFile(requests, ranker.encoder, labelled=False, text=text)
+    schema = ranker.rank_table(file.empty).schema
+    out.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(
+        world.gather(tempfile.mkdtemp(prefix=".quorank-rank-", dir=out.parent) if world.rank == 0 else "")[0]
+    )
+    try:
+        with pa.ipc.new_stream(str(scratch / str(world.rank)), schema) as shares:
+            for batch in file:
+                ranked = ranker.rank_table(share_of(batch, world.rank, world.ranks), adapter)
+                shares.write_batch(
+                    pa.record_batch([column.combine_chunks() for column in ranked.columns], schema=schema)
+                )
+        tally = sum(world.gather(ranker.tally), Counter[str]())
+        if world.rank == 0:
+            require_known_ids(tally, requests)
+            with replacing(out) as draft, pq.ParquetWriter(draft, schema) as writer:
+                for batches in zip(*(_batches(scratch / str(rank)) for rank in range(world.ranks)), strict=True):
+                    writer.write_table(pa.Table.from_batches(batches))
+    finally:
+        if world.rank == 0:
+            shutil.rmtree(scratch, ignore_errors=True)
+    return tally
+
+
+def _batches(path: Path) -> Iterator[pa.RecordBatch]:
+    with pa.ipc.open_stream(str(path)) as reader:
+        yield from reader

@@ -1,0 +1,113 @@
+"""One self-contained HTML page for an evaluation."""
+
+import io
+from collections.abc import Mapping, Sequence
+from html import escape
+from typing import Any
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from .results import ADAPTED, BASE, GAIN, NO_HISTORY, POPULARITY, Evaluation, Scores
+
+_COLOURS = {POPULARITY: "#8a8f98", BASE: "#2166ac", ADAPTED: "#d6604d", GAIN: "#1b7837", "adapter": "#d6604d"}
+_PLOT_STYLE: Any = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; background: #fff; max-width: 62rem; margin: 2rem auto;
+       padding: 0 1rem }
+h2 { margin-top: 2.2rem } h2::first-letter { text-transform: uppercase } p { color: #57606a }
+svg { width: 100%; height: auto } div { overflow-x: auto }
+table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; font-size: 14px }
+th, td { text-align: right; padding: .3rem .6rem; border-bottom: 1px solid #d8dee4; white-space: nowrap }
+th:first-child, td:first-child { text-align: left }
+"""
+
+
+def render_report(name: str, result: Evaluation, history: Sequence[Mapping[str, Any]]) -> str:
+    metrics = list(result.systems[POPULARITY])
+    overall = [[system, *(str(values[metric]) for metric in metrics)] for system, values in result.systems.items()]
+    skipped = f" {result.skipped:,} without both a positive and a negative were left out." if result.skipped else ""
+    with rc_context(_PLOT_STYLE):
+        parts = [
+            f"<h1>{escape(name)}</h1>",
+            f"<p>{result.requests:,} requests of <b>{escape(result.on)}</b>.{skipped} {_verdict(result)} "
+            "Intervals are 95%, over requests; they do not cover the variation between training runs.</p>",
+            _table(["", *metrics], overall),
+            f"<p>The rows{NO_HISTORY} are a control: the same models, shown the candidates alone. "
+            "What the adapter gains there comes from recognising how the candidates were drawn.</p>",
+            *(_section(f"By {kind}", slices) for kind, slices in result.slices.items()),
+            _section("Under samplers that training never saw", result.samplers),
+            "<h2>Learning curves</h2>" + _learning_curves(history),
+        ]
+    head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{escape(name)}</title>'
+    return f'<!doctype html>\n<html lang="en"><head>{head}<style>{_STYLE}</style></head><body>{"".join(parts)}</body></html>'
+
+
+def _verdict(result: Evaluation) -> str:
+    if GAIN not in result.systems:
+        return "" if ADAPTED in result.systems else "This run has no adapter that beat its base model on validation."
+    return f"The adapter's gain in GAUC, paired by request, is <b>{result.systems[GAIN]['gauc']}</b>."
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    def row(tag: str, cells: Sequence[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    return f"<div><table>{row('th', header)}{''.join(row('td', cells) for cells in rows)}</table></div>"
+
+
+def _svg(figure: Figure) -> str:
+    text = io.StringIO()
+    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def _intervals(axes: Axes, slices: Mapping[str, Scores], systems: Sequence[str], title: str) -> None:
+    for place, system in enumerate(systems):
+        estimates = [scores.systems[system]["gauc"] for scores in slices.values()]
+        x = np.arange(len(slices)) + 0.12 * (place - (len(systems) - 1) / 2)
+        means, margins = [e.mean for e in estimates], [e.margin or 0 for e in estimates]
+        axes.errorbar(x, means, margins, fmt="o", capsize=3, color=_COLOURS[system], label=system)
+    axes.set_xticks(range(len(slices)), list(slices), rotation=45 * (len(slices) > 6))
+    axes.set(title=title, xlim=(-0.5, len(slices) - 0.5))
+    axes.grid(axis="y", alpha=0.3)
+
+
+def _section(title: str, slices: Mapping[str, Scores]) -> str:
+    if not slices:
+        return ""
+    systems = [system for system in next(iter(slices.values())).systems if not system.endswith(NO_HISTORY)]
+    figure = Figure((10, 3), layout="constrained")
+    axes = figure.subplots(1, 1 + (GAIN in systems), squeeze=False)[0]
+    _intervals(axes[0], slices, [system for system in systems if system != GAIN], "GAUC")
+    figure.legend(loc="outside left upper", frameon=False)
+    if GAIN in systems:
+        _intervals(axes[1], slices, [GAIN], "The adapter's gain")
+        axes[1].axhline(0, color="black", linewidth=0.8)
+    rows = [
+        [label, f"{s.requests:,}", *(str(s.systems[system]["gauc"]) for system in systems)]
+        for label, s in slices.items()
+    ]
+    return f"<h2>{escape(title)}</h2>{_svg(figure)}{_table(['GAUC', 'requests', *systems], rows)}"
+
+
+def _learning_curves(history: Sequence[Mapping[str, Any]]) -> str:
+    figure = Figure((10, 3), layout="constrained")
+    curves = {"loss": "Training loss", "validation/gauc": "Validation GAUC"}
+    for axes, (key, title) in zip(figure.subplots(1, 2), curves.items(), strict=True):
+        for stage in dict.fromkeys(row["stage"] for row in history):
+            rows = [row for row in history if row["stage"] == stage and key in row]
+            label = stage if key == "loss" else None
+            axes.plot([r["step"] for r in rows], [r[key] for r in rows], ".-", color=_COLOURS[stage], label=label)
+        axes.set(title=title, xlabel="step")
+        axes.grid(alpha=0.3)
+    if history:
+        figure.legend(loc="outside left upper", frameon=False)
+    return _svg(figure)

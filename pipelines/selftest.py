@@ -1,0 +1,147 @@
+"""`quorank selftest`: prove a cluster with the code that training uses."""
+
+import shutil
+import socket
+import tempfile
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from ..data.errors import QuorankError
+from ..data.prepare.log import prepare
+from ..data.prepare.settings import PrepareSettings
+from ..data.synthetic import write_synthetic_log
+from ..modules.embeddings.placement import INSTALL_TORCHREC, has_torchrec
+from .building import require_fbgemm
+from .checkpoints import State, read_state
+from .launch import launch
+from .progress import checkpoint_name, list_checkpoints
+from .run import Run, locked
+from .settings import TrainerSettings, settings_from
+from .training.stages import train_stages
+from .world import World
+
+_STEPS, _STOP = 8, 4
+_SETTINGS = {
+    "model": {"dim": 16, "hidden": 16, "dropout": 0},
+    "base": {"max_steps": _STEPS, "batch_size": 512},
+    "adapter.max_epochs": 0,
+    "checkpoint.every_steps": _STOP,
+    "wandb.mode": "disabled",
+}
+
+
+class Check(NamedTuple):
+    name: str
+    passed: bool
+    detail: str
+
+
+def selftest(devices: int | None = None, folder: str | Path = ".") -> list[Check]:
+    """Run the checks in order, up to the first that fails. Every node must see `folder`, which is left as it was."""
+    return launch(
+        f"{__name__}:selftest_on_ranks", (Path(folder).resolve(),), devices, TrainerSettings(timeout_minutes=5)
+    )
+
+
+def selftest_on_ranks(world: World, parent: Path) -> list[Check]:
+    folder = Path(world.gather(tempfile.mkdtemp(prefix="quorank-selftest-", dir=parent) if world.rank == 0 else "")[0])
+    suite, checks = _Suite(world, folder), []
+    steps: dict[str, Callable[[], tuple[bool, str]]] = {
+        "matching versions": suite.versions,
+        "FBGEMM build": suite.fbgemm,
+        "collectives": suite.collectives,
+        "shared folder": suite.shared_folder,
+        "sharded equals replicated": suite.placements,
+        "save and resume": suite.resume,
+    }
+    try:
+        for name, step in steps.items():
+            outcomes = world.gather(step())
+            failures = [f"rank {rank}: {detail}" for rank, (passed, detail) in enumerate(outcomes) if not passed]
+            checks.append(Check(name, not failures, failures[0] if failures else outcomes[0][1]))
+            if failures:
+                break
+    finally:
+        if world.rank == 0:
+            shutil.rmtree(folder, ignore_errors=True)
+    return checks
+
+
+class _Suite:
+    def __init__(self, world: World, folder: Path) -> None:
+        self.world, self.folder = world, folder
+        self.trained: State = {}
+
+    def versions(self) -> tuple[bool, str]:
+        if not has_torchrec():
+            mine = f"no TorchRec; {INSTALL_TORCHREC}"
+        else:
+            mine = ", ".join(
+                f"{name} {version(name)}" for name in ("quorank", "torch", "torchrec", "pytorch-lightning")
+            )
+        first = self.world.gather(mine)[0]
+        return has_torchrec() and mine == first, mine if mine == first else f"{mine}, but rank 0 has {first}"
+
+    def fbgemm(self) -> tuple[bool, str]:
+        try:
+            build = require_fbgemm(self.world.device)
+        except QuorankError as error:
+            return False, str(error)
+        return build.split(".")[:2] == version("torchrec").split(".")[
+            :2
+        ], f"{build}, for torchrec {version('torchrec')}"
+
+    def collectives(self) -> tuple[bool, str]:
+        rank, ranks = self.world.rank, self.world.ranks
+        places = torch.arange(ranks, device=self.world.device)
+        total, received = places + rank, torch.empty_like(places)
+        dist.all_reduce(total)
+        dist.all_to_all_single(received, places + ranks * rank)
+        passed = torch.equal(total, ranks * places + places.sum()) and torch.equal(received, rank + ranks * places)
+        hosts = len(set(self.world.gather(socket.gethostname())))
+        return passed, f"all-reduce and all-to-all over {dist.get_backend()}; ranks: {ranks}, hosts: {hosts}"
+
+    def shared_folder(self) -> tuple[bool, str]:
+        if self.world.rank == 0:
+            log, items = write_synthetic_log(self.folder, users=400, items=2000)
+            prepare(log, self.folder / "data", PrepareSettings(items=str(items)))
+        self.world.gather(None)
+        seen = (self.folder / "data").exists()
+        return seen, str(self.folder.parent) + ("" if seen else " is not shared with rank 0; choose another --folder")
+
+    def _train(self, placement: str) -> State:
+        folder = self.folder / placement
+        if self.world.rank == 0:
+            with locked(folder):
+                Run.plan(
+                    self.folder / "data", folder, settings_from(_SETTINGS | {"embedding.placement": placement})
+                ).write()
+        self.world.gather(None)
+        train_stages(self.world, folder, ["base"])
+        return read_state(folder / "checkpoints" / checkpoint_name("base", _STEPS))
+
+    def _compare(self, other: State, cpu_tolerance: float) -> tuple[bool, str]:
+        gap = max(float((tensor - other[name]).abs().max()) for name, tensor in self.trained.items())
+        tolerance = cpu_tolerance if self.world.device.type == "cpu" else 1e-3
+        return (
+            gap <= tolerance,
+            f"weights and optimizer state differ by {gap:.1e} after {_STEPS} steps; {tolerance:g} allowed",
+        )
+
+    def placements(self) -> tuple[bool, str]:
+        self.trained = self._train("sharded")
+        return self._compare(self._train("replicated"), 1e-5)
+
+    def resume(self) -> tuple[bool, str]:
+        checkpoints = self.folder / "sharded" / "checkpoints"
+        if self.world.rank == 0:
+            shutil.rmtree(checkpoints / checkpoint_name("base", _STEPS))
+        self.world.gather(None)
+        if not list_checkpoints(checkpoints):
+            return False, f"no checkpoint of step {_STOP} is visible"
+        return self._compare(self._train("sharded"), 0)

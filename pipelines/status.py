@@ -1,0 +1,51 @@
+"""`quorank status`: where a run stands. Imports no torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..slurm.jobs import recorded_jobs, state_of
+from .history import read_history
+from .progress import list_checkpoints
+from .run import SLURM_FOLDER, Run, RunManifest, lock_holder
+
+
+@dataclass(frozen=True)
+class Status:
+    state: str
+    jobs: dict[str, str]
+    """Queue states by SLURM job id."""
+    stage: str | None = None
+    step: int = 0
+    """Of the stage."""
+    epoch: float = 0.0
+    max_steps: int | None = None
+    """Early stopping usually ends the stage sooner."""
+    best: dict[str, float] | None = None
+    """Validation GAUC by stage."""
+    last_checkpoint: str | None = None
+
+
+def status(run: str | Path) -> Status:
+    folder = Path(run)
+    jobs = {job: state_of(job) for job in recorded_jobs(folder / SLURM_FOLDER)[-4:]}
+    holder = lock_holder(folder)
+    if (jobs or holder) and not (folder / RunManifest.FILE).exists():
+        return Status("starting" if holder else "not started", jobs)
+    opened = Run.open(folder)
+    progress = opened.progress()
+    state = (
+        "finished" if progress.finished(*opened.settings.stages) else f"running as {holder}" if holder else "stopped"
+    )
+    # The metrics file is ahead of the last checkpoint.
+    latest = (read_history(folder) or [{"stage": opened.settings.stages[0], "step": 0, "epoch": 0.0}])[-1]
+    saved = progress.stages.get(latest["stage"])
+    return Status(
+        state,
+        jobs,
+        stage=latest["stage"],
+        step=latest["step"] - sum(s.step for name, s in progress.stages.items() if name == "base" != latest["stage"]),
+        epoch=latest["epoch"],
+        max_steps=saved.max_steps if saved else None,
+        best={name: stage.best["gauc"] for name, stage in progress.stages.items() if stage.best},
+        last_checkpoint=(list_checkpoints(opened.checkpoints) or [None])[-1],
+    )

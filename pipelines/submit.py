@@ -1,0 +1,75 @@
+"""`quorank submit`: check a command on the login node, then queue it. Imports no torch."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..data.errors import QuorankError
+from ..data.folders import require_unused
+from ..data.listing import list_files
+from ..slurm.jobs import ACTIVE_STATES, record_job, recorded_jobs, state_of
+from ..slurm.settings import Resources
+from ..slurm.submit import Job, submit_chain
+from .cli.parser import options_of, parse, training_settings
+from .exported import ExportManifest
+from .run import SLURM_FOLDER, Run, lock_holder
+
+_OTHER_LOGS = Path("quorank-jobs")
+
+
+def submit(arguments: Sequence[str], resources: Resources | None = None, dry_run: bool = False) -> list[Job]:
+    """Queue `quorank ARGUMENTS`, such as ["train", "data", "--out", "run"]. A finished run queues nothing."""
+    resources, arguments = resources or Resources(), list(arguments)
+    if not arguments or arguments[0] not in ("train", "prepare", "evaluate", "rank", "selftest"):
+        raise QuorankError("after the -- give train, prepare, evaluate, rank or selftest, with its arguments")
+    command = parse(arguments)
+    for used in filter(None, [resources, resources.for_adapter() if command.command == "train" else None]):
+        if getattr(command, "devices", None) not in (None, used.tasks_per_node):
+            raise QuorankError(
+                f"--devices is {command.devices}, but --gpus-per-node {used.gpus_per_node} gives "
+                f"{used.tasks_per_node} tasks on each node; leave --devices out"
+            )
+    if command.command == "train":
+        return _submit_training(command, arguments, resources, dry_run)
+    logs = _OTHER_LOGS.resolve()
+    if command.command == "prepare":
+        from ..data.prepare.log import Preparation
+        from ..data.prepare.settings import PrepareSettings
+
+        require_unused(command.out)
+        Preparation(command.log, options_of(PrepareSettings, command))
+        resources = resources.model_copy(update={"nodes": 1, "gpus_per_node": 0})
+    elif command.command == "evaluate":
+        run = Run.open(command.run)
+        run.best_checkpoint()
+        run.data.check_files()
+        logs = run.folder / SLURM_FOLDER
+    elif command.command == "rank":
+        ExportManifest.read(command.model)
+    if getattr(command, "requests", None):
+        list_files(command.requests)
+    return submit_chain([(resources, arguments)], logs, dry_run)
+
+
+def _submit_training(command: Namespace, arguments: list[str], resources: Resources, dry_run: bool) -> list[Job]:
+    run = Run.plan(command.data, command.out, training_settings(command))
+    logs = run.folder / SLURM_FOLDER
+    if holder := lock_holder(run.folder):
+        raise QuorankError(f"{command.out} is being trained by {holder}; wait for it, or choose another --out")
+    for job in recorded_jobs(logs):
+        if (state := state_of(job)).startswith(ACTIVE_STATES):
+            raise QuorankError(f"{command.out} already has job {job}, which is {state}; wait for it or scancel it")
+    if run.settings.trainer.accelerator == ("cpu" if resources.gpus_per_node else "cuda"):
+        raise QuorankError(
+            f"trainer.accelerator is {run.settings.trainer.accelerator}, but --gpus-per-node is {resources.gpus_per_node}"
+        )
+    left = [stage for stage in run.stages(command.stage) if not run.progress().finished(stage)]
+    if second := resources.for_adapter():
+        steps = [(second if stage == "adapter" else resources, [*arguments, "--stage", stage]) for stage in left]
+    else:
+        steps = [(resources, arguments)] * bool(left)
+    jobs = submit_chain(steps, logs, dry_run)
+    for job in jobs:
+        if job.id:
+            record_job(logs, job.id)
+    return jobs

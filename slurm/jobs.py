@@ -1,0 +1,75 @@
+"""Talking to SLURM. It uses squeue, since sacct needs an accounting database that a cluster may lack."""
+
+import os
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..data.errors import QuorankError
+
+ACTIVE_STATES = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "REQUEUED")
+_JOBS = "jobs"
+
+
+def _run(*command: str) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    except FileNotFoundError as error:
+        raise QuorankError(f"{command[0]} was not found; run this on a SLURM login node, or use --dry-run") from error
+    except subprocess.TimeoutExpired as error:
+        raise QuorankError(f"{command[0]} did not answer within a minute") from error
+    if done.returncode:
+        raise QuorankError(" ".join(done.stderr.split()) or f"{command[0]} failed")
+    return done.stdout.strip()
+
+
+def sbatch(script: Path, after: str | None = None) -> str:
+    """Return the job's id. A job that waits for a failed one is cancelled, where by default it would pend for ever."""
+    dependency = [f"--dependency=afterok:{after}", "--kill-on-invalid-dep=yes"] if after else []
+    return _run("sbatch", "--parsable", *dependency, str(script)).split(";")[0]
+
+
+def cancel(jobs: Sequence[str]) -> None:
+    if jobs:
+        _run("scancel", *jobs)
+
+
+def state_of(job: str) -> str:
+    """Such as `RUNNING` or `PENDING (Priority)`."""
+    try:
+        state, _, reason = _run("squeue", "--noheader", "--states=all", "--jobs", job, "--format=%T %r").partition(" ")
+    except QuorankError as error:
+        return "no longer in the queue" if "Invalid job id" in str(error) else f"unknown: {error}"
+    reason = reason.splitlines()[0] if reason else "None"
+    return (state or "no longer in the queue") + (f" ({reason})" if reason != "None" else "")
+
+
+def current_job() -> str | None:
+    """In an array, the task alone: the bare id of one task also names the whole array."""
+    if "SLURM_ARRAY_TASK_ID" in os.environ:
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ.get("SLURM_JOB_ID")
+
+
+def requeue_if_running() -> str | None:
+    """Requeue this job, and say what happened. One that SLURM is already ending is cancelled or being requeued."""
+    job = current_job()
+    if job is None:
+        return None
+    if not (state := state_of(job)).startswith("RUNNING"):
+        return f"Job {job} is {state}, so it does not requeue itself"
+    try:
+        _run("scontrol", "requeue", job)
+    except QuorankError as error:
+        return f"Job {job} could not be requeued ({error}); submit it again"
+    return f"Requeued job {job}"
+
+
+def recorded_jobs(folder: Path) -> list[str]:
+    return list(dict.fromkeys((folder / _JOBS).read_text().split())) if (folder / _JOBS).exists() else []
+
+
+def record_job(folder: Path, job: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / _JOBS).open("a") as file:
+        file.write(job + "\n")
