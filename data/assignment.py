@@ -10,6 +10,7 @@ from .partition import Partition
 from .vocabulary import UNKNOWN
 
 FOLDER = "rows"
+RESERVED_OWN_ROWS = 2
 
 
 def assign_rows(order: np.ndarray, counts: np.ndarray, own_rows: int) -> np.ndarray:
@@ -22,8 +23,8 @@ def assign_rows(order: np.ndarray, counts: np.ndarray, own_rows: int) -> np.ndar
     assignment[order, 0] = np.arange(1, len(order) + 1)
     if own_rows:
         assignment[counts == 0, 1] = assignment[UNKNOWN, 1] = 1
-        frequent = order[np.argsort(-counts[order], kind="stable")[: own_rows - 2]]
-        assignment[frequent, 1] = np.arange(2, len(frequent) + 2)
+        frequent = order[np.argsort(-counts[order], kind="stable")[: own_rows - RESERVED_OWN_ROWS]]
+        assignment[frequent, 1] = RESERVED_OWN_ROWS + np.arange(len(frequent))
     return assignment
 
 

@@ -36,9 +36,6 @@ class EventOrder:
     per_user: int | None = None
     """Take a fresh sample of this many targets a user on average, recent ones more often. None takes all."""
 
-    def count(self, rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        return targets if self.per_user is None else np.minimum(targets, rows * self.per_user)
-
     def lay_out(self, lengths: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return each target's row, and the start and end of its history. The target is the event at the end."""
         targets = np.maximum(lengths - 1, 0)

@@ -56,6 +56,9 @@ class BlockSizes(NamedTuple):
     rows: np.ndarray
     targets: np.ndarray
 
+    def sampled(self, per_user: int | None) -> np.ndarray:
+        return self.targets if per_user is None else np.minimum(self.targets, self.rows * per_user)
+
 
 def part_path(folder: Path, split: Split, part: int) -> Path:
     return folder / split / f"part-{part:05d}.parquet"

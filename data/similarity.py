@@ -15,7 +15,6 @@ MAX_ORDERED = 20_000_000
 """Only this many of the most frequent items are ordered by similarity. The rest follow them."""
 _RANK = 32
 _PASSES = 8
-_CHUNK = 1 << 20
 _NEIGHBOURS = 32
 _NEIGHBOUR_SPAN = 3
 
@@ -53,12 +52,36 @@ def _item_vectors(data: Dataset, items: np.ndarray) -> np.ndarray:
 
 
 def _whiten(vectors: np.ndarray) -> None:
-    """Make the columns orthonormal in place, dropping directions that have collapsed."""
-    chunks = [vectors[start : start + _CHUNK] for start in range(0, len(vectors), _CHUNK)]
-    values, basis = np.linalg.eigh(np.sum([(chunk.T @ chunk).astype(np.float64) for chunk in chunks], axis=0))
+    """Make the columns orthonormal in place, dropping directions that have collapsed.
+
+    The products avoid BLAS, whose rounding depends on its number of threads and would change the order.
+    """
+    values, basis = np.linalg.eigh(_gram(vectors))
     weights = np.where(values > 1e-5 * values[-1], np.maximum(values, 1e-30) ** -0.5, 0)
-    for chunk in chunks:
-        chunk[:] = chunk @ (basis * weights).astype(np.float32)
+    _multiply(vectors, (basis * weights).astype(np.float32))
+
+
+@njit(cache=True, fastmath=True)
+def _gram(vectors: np.ndarray) -> np.ndarray:
+    rank = vectors.shape[1]
+    gram = np.zeros((rank, rank))
+    for row in range(len(vectors)):
+        for j in range(rank):
+            for k in range(rank):
+                gram[j, k] += vectors[row, j] * vectors[row, k]
+    return gram
+
+
+@njit(cache=True, fastmath=True)
+def _multiply(vectors: np.ndarray, matrix: np.ndarray) -> None:
+    rank = vectors.shape[1]
+    product = np.empty(rank, np.float32)
+    for row in range(len(vectors)):
+        product[:] = 0
+        for j in range(rank):
+            for k in range(rank):
+                product[k] += vectors[row, j] * matrix[j, k]
+        vectors[row] = product
 
 
 @njit(cache=True, fastmath=True)

@@ -70,7 +70,7 @@ def training_stream(
     def load(epoch: int, block: int) -> Block:
         return EventBlock(data.read_block("train", block), order, sampler, key_of(seed, epoch, block))
 
-    return Stream(load, order.count(*data.sizes("train")), batch_size, seed, rank, ranks)
+    return Stream(load, data.sizes("train").sampled(order.per_user), batch_size, seed, rank, ranks)
 
 
 def held_out_stream(

@@ -11,7 +11,7 @@ from torch.nn import functional
 from .ops import take
 from .settings import AdapterShape
 
-_INITIAL_LOG_SIGMA = -3.0
+_INITIAL_LOG_SIGMA, _MAX_LOG_SIGMA = -3.0, 2.0
 
 
 def _mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
@@ -47,7 +47,7 @@ class CandidateSetEncoder(nn.Module):
             return pooled
         hidden = self.hidden(pooled).relu()
         z = self.mean(hidden)
-        return z + torch.randn_like(z) * self.log_sigma(hidden).exp() if self.training else z
+        return z + torch.randn_like(z) * self.log_sigma(hidden).clamp(max=_MAX_LOG_SIGMA).exp() if self.training else z
 
 
 class ParameterPool(nn.Module):

@@ -38,7 +38,8 @@ class Head(nn.Module):
         second, bias = self.second.weight.expand(users.shape[0], -1), self.second.bias
         if patches:
             # Adding the patches' effect, not folding it in, makes a zero patch the identity bit for bit.
-            user_patch, item_patch = (self.first.weight * patches["weight1"]).chunk(2, 2)
+            user_patch, item_patch = patches["weight1"].chunk(2, 2)
+            user_patch, item_patch = for_user * user_patch, for_item * item_patch
             user_part = user_part + (user_patch * users[:, None]).sum(2) + patches["bias1"]
             hidden = hidden + take(items, candidates) @ item_patch.transpose(1, 2)
             second = second * (1 + patches["weight2"])

@@ -82,8 +82,13 @@ class RankingModel(nn.Module):
         values = self.tables({name: lookup.rows for name, lookup in batch.lookups.items()})
         vectors = {}
         for field, tables in self._table_names.items():
-            vector = self.network.composers[field]([take(values[t], batch.lookups[t].inverse) for t in tables])
-            vectors[field] = pool(vector, batch.bags[field]) if field in batch.bags else vector
+            parts = [(values[table], batch.lookups[table].inverse) for table in tables]
+            if field in batch.bags and len(parts) == 1:
+                # With nothing to combine, the bag pools straight from the table.
+                vectors[field] = pool(parts[0][0], batch.bags[field], places=parts[0][1])
+            else:
+                vector = self.network.composers[field]([take(*part) for part in parts])
+                vectors[field] = pool(vector, batch.bags[field]) if field in batch.bags else vector
         return self.sum_fields(vectors, len(batch.readout))
 
     def sum_fields(self, vectors: Mapping[str, Tensor], targets: int) -> Embedded:

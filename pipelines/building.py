@@ -7,7 +7,7 @@ from ..data.errors import QuorankError
 from ..data.hashing import key_of
 from ..modules.adapter import Adapter
 from ..modules.embeddings.placement import INSTALL_TORCHREC, has_torchrec, sharded_tables
-from ..modules.embeddings.tables import ReplicatedTables, Tables
+from ..modules.embeddings.tables import ReplicatedTables, Tables, adagrad_eps
 from ..modules.model import RankingModel
 from .fields import row_maps
 from .run import Run
@@ -37,14 +37,15 @@ def build_tables(run: Run, world: World) -> Tables:
     sharded = sharded_tables(layouts, settings.embedding, world.ranks, has_torchrec())
     if not sharded and sharded_tables(layouts, settings.embedding, world.ranks, can_shard=True):
         world.say(f"TorchRec is not installed, so every rank holds whole tables. To shard them, {INSTALL_TORCHREC}")
+    eps = adagrad_eps(run.batch_size(settings.stages[0]))
     others = [table for layout in layouts for table in layout.tables if table not in sharded]
-    replicated = ReplicatedTables.create(others, settings.seed, world.device, sparse=world.ranks == 1)
+    replicated = ReplicatedTables.create(others, settings.seed, world.device, world.ranks == 1, eps)
     if not sharded:
         return Tables(replicated)
     require_fbgemm(world.device)
     from ..modules.embeddings.sharded import ShardedTables
 
-    return Tables(replicated, ShardedTables(sharded, settings.seed, world.device, world.place.local_ranks))
+    return Tables(replicated, ShardedTables(sharded, settings.seed, world.device, world.place.local_ranks, eps))
 
 
 def build_model(run: Run, world: World) -> RankingModel:

@@ -28,6 +28,7 @@ def export(run: str | Path, out: str | Path) -> Path:
         max_history=settings.data.max_history,
         fields=[field for field in source.data.manifest.fields if field.name in names],
         layouts=layouts,
+        files={},
     )
     with publishing(out) as draft:
         tables = {t.name: torch.empty(t.rows, t.dim) for layout in layouts for t in layout.tables}

@@ -17,5 +17,5 @@ class ExportManifest(Manifest):
     max_history: int
     fields: list[Field]
     layouts: list[FieldLayout]
-    files: dict[str, str] = {}
+    files: dict[str, str]
     """Size and checksum of every other file, so that an id map from another model is refused."""

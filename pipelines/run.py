@@ -101,6 +101,13 @@ class Run:
             )
         return data
 
+    def batch_size(self, stage: Stage) -> int:
+        if (size := self.settings.of(stage).batch_size) != "auto":
+            return size
+        targets = int(self.data.sizes("train").sampled(self.settings.targets_per_user(stage)).sum())
+        # Enough steps an epoch for a small log to learn, and batches that fill many GPUs for a large one.
+        return max(32, min(targets // 128, 2048), min(targets // 4096, 65_536))
+
     def progress(self) -> Progress:
         return latest_progress(self.checkpoints)
 

@@ -49,11 +49,9 @@ class BaseSettings(StageSettings):
 class AdapterSettings(StageSettings, AdapterShape):
     schedule: Literal["frozen", "finetune", "joint"] = "frozen"
     """frozen trains only the adapter, finetune also the base, and joint trains both from scratch in one stage."""
-    learning_rate: PositiveFloat = 1e-3
-    """Of AdamW, for the dense layers."""
     max_epochs: NonNegativeInt = 100
     """0 skips stage 2."""
-    targets_per_user: PositiveInt = 4
+    targets_per_user: PositiveInt = 16
     """An epoch over a trained base takes a fresh sample of this many events a user, recent ones more often."""
 
 
@@ -122,6 +120,10 @@ class Settings(Section):
 
     def of(self, stage: Stage) -> StageSettings:
         return self.base if stage == "base" else self.adapter
+
+    def targets_per_user(self, stage: Stage) -> int | None:
+        """None where an epoch takes every event."""
+        return self.adapter.targets_per_user if stage == "adapter" and self.adapter.schedule != "joint" else None
 
     @property
     def stages(self) -> list[Stage]:

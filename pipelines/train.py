@@ -5,12 +5,13 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from ..modules.embeddings.layout import FieldLayout
+from ..data.assignment import RESERVED_OWN_ROWS
+from ..data.fields import ITEM
 from ..slurm.environment import external_place, is_first_process
 from ..slurm.jobs import current_job, record_job
 from ..slurm.signals import Interrupted, deferring_signals
 from .launch import launch
-from .progress import damage
+from .progress import damage, list_checkpoints
 from .run import SLURM_FOLDER, Run, locked
 from .settings import Settings, Stage
 
@@ -34,41 +35,33 @@ def train(
         with locked(run.folder) if first else nullcontext():
             # Another job may have moved the run on before we had the lock.
             run = Run.plan(data, out, settings)
-            stages = run.stages(stage)
-            progress = run.progress()
-            if progress.finished(*stages) and _models_intact(run):
-                _say(first, f"{out} is already finished" + (f" with its {stage} stage" if stage else ""))
-                if first:
-                    run.write_metrics(progress)
-            else:
+            stages, progress = run.stages(stage), run.progress()
+            if progress.finished(*stages) and _intact(run):
                 if first:
                     run.write()
-                    if job := current_job():
-                        record_job(run.folder / SLURM_FOLDER, job)
-                    _say(
-                        first,
-                        *(
-                            _describe(layout)
-                            for layout in run.manifest.layouts
-                            if layout.compression > 1 or layout.name == "item"
-                        ),
-                    )
-                work = f"{__package__}.training.stages:train_stages"
-                progress = launch(work, (run.folder, stages), devices, run.settings.trainer)
+                    run.write_metrics(progress)
+                    print(f"{out} is already finished" + f" with its {stage} stage" * bool(stage), file=sys.stderr)
+                return run.metrics(progress)
+            if first:
+                _set_up(run)
+            work = f"{__package__}.training.stages:train_stages"
+            progress = launch(work, (run.folder, stages), devices, run.settings.trainer)
     if not progress.finished(*stages):
         raise Interrupted(f"stopped on a signal after {progress.total_steps:,} steps; the same command resumes {out}")
     return run.metrics(progress)
 
 
-def _models_intact(run: Run) -> bool:
-    return all(damage(run.checkpoints / name) is None for name in run.progress().best_checkpoints().values())
+def _intact(run: Run) -> bool:
+    needed = {*run.progress().best_checkpoints().values(), *list_checkpoints(run.checkpoints)[-1:]}
+    return all(damage(run.checkpoints / name) is None for name in needed)
 
 
-def _describe(layout: FieldLayout) -> str:
-    own = f", {max(layout.own_rows - 2, 0):,} with a row of their own" if layout.own_rows else ""
-    return f"{layout.name}: {layout.ids:,} ids{own}, {layout.parameters:,} parameters, compression {layout.compression:.2f}x"
-
-
-def _say(first: bool, *lines: str) -> None:
-    if first:
-        print(*lines, sep="\n", file=sys.stderr)
+def _set_up(run: Run) -> None:
+    for layout in run.manifest.layouts:
+        if layout.compression > 1 or layout.name == ITEM:
+            own = f", {layout.own_rows - RESERVED_OWN_ROWS:,} with a row of their own" if layout.own_rows else ""
+            size = f"{layout.parameters:,} parameters, compression {layout.compression:.2f}x"
+            print(f"{layout.name}: {layout.ids:,} ids{own}, {size}", file=sys.stderr)
+    run.write()
+    if job := current_job():
+        record_job(run.folder / SLURM_FOLDER, job)

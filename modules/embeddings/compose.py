@@ -42,6 +42,7 @@ class Composer(nn.Module):
         return sum(rows[self.parts :], start=vector)
 
 
-def pool(vectors: Tensor, offsets: Tensor, mode: str = "mean") -> Tensor:
-    """Pool consecutive [ids, dim] vectors into the bags that start at `offsets`."""
-    return functional.embedding_bag(torch.arange(len(vectors), device=vectors.device), vectors, offsets, mode=mode)
+def pool(vectors: Tensor, offsets: Tensor, mode: str = "mean", places: Tensor | None = None) -> Tensor:
+    """Pool [ids, dim] vectors, or those at `places`, into the bags that start at `offsets`."""
+    places = torch.arange(len(vectors), device=vectors.device) if places is None else places
+    return functional.embedding_bag(places, vectors, offsets, mode=mode)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
+from ...data.assignment import RESERVED_OWN_ROWS
 from ...data.errors import QuorankError, suggestion
 from ...data.partition import Partition
 from ..settings import Combine, EmbeddingSettings, TableSettings
@@ -14,7 +15,6 @@ from ..settings import Combine, EmbeddingSettings, TableSettings
 PATH_WIDTH = 4
 """Hidden units of the transformation that a path-based table's row stands for."""
 _STD = 0.05
-_RESERVED_OWN_ROWS = 2
 
 
 class Table(NamedTuple):
@@ -128,7 +128,7 @@ class _Planner:
         if self.stays_full:
             return full
         if compression == "auto":
-            own_rows = (self.demand.frequent + _RESERVED_OWN_ROWS) * self.settings.own_rows
+            own_rows = (self.demand.frequent + RESERVED_OWN_ROWS) * self.settings.own_rows
             layout = self._qr(self.settings.group, own_rows)
             if layout.parameters >= full.parameters:
                 return full
@@ -163,8 +163,8 @@ class _Planner:
             if options[-1].parameters <= budget - for_own:
                 break
         layout = min(options, key=lambda option: option.parameters)
-        spare = min((budget - layout.parameters) // self.dim, self.demand.ids + _RESERVED_OWN_ROWS)
-        usable = self.settings.own_rows and spare > _RESERVED_OWN_ROWS
+        spare = min((budget - layout.parameters) // self.dim, self.demand.ids + RESERVED_OWN_ROWS)
+        usable = self.settings.own_rows and spare > RESERVED_OWN_ROWS
         return layout.model_copy(update={"own_rows": spare}) if usable else layout
 
     def _radices(self) -> Iterator[int]:

@@ -20,7 +20,7 @@ from torchrec.distributed.types import ShardingEnv
 from ...data.errors import QuorankError
 from .layout import Table
 from .placement import RESERVED_SHARE, sharding_type
-from .tables import ADAGRAD_EPS, initialise
+from .tables import initialise
 
 # Their notices are addressed to TorchRec's own callers, not to ours.
 logging.getLogger("torchrec").setLevel(logging.ERROR)
@@ -37,8 +37,8 @@ def _collections(tables: Sequence[Table]) -> nn.ModuleDict:
     return nn.ModuleDict({key: EmbeddingCollection(c, device=torch.device("meta")) for key, c in configs.items()})
 
 
-def _sharders() -> list[Any]:
-    fused = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "eps": ADAGRAD_EPS, "learning_rate": 0.0}
+def _sharders(eps: float) -> list[Any]:
+    fused = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "eps": eps, "learning_rate": 0.0}
     return [EmbeddingCollectionSharder(fused_params=fused)]
 
 
@@ -57,9 +57,9 @@ def _planner(tables: Sequence[Table], ranks: int, local_ranks: int, device: torc
 
 
 class ShardedTables:
-    def __init__(self, tables: Sequence[Table], seed: int, device: torch.device, local_ranks: int) -> None:
+    def __init__(self, tables: Sequence[Table], seed: int, device: torch.device, local_ranks: int, eps: float) -> None:
         self.names = [table.name for table in tables]
-        collections, sharders, group = _collections(tables), _sharders(), dist.group.WORLD
+        collections, sharders, group = _collections(tables), _sharders(eps), dist.group.WORLD
         assert group is not None
         self._members = {key: [c.name for c in _configs(module)] for key, module in collections.items()}
         try:

@@ -10,8 +10,12 @@ from torch.nn import functional
 from ...data.hashing import key_of
 from .layout import Table
 
-ADAGRAD_EPS = 1e-6
 _INIT_ROWS = 4096
+
+
+def adagrad_eps(batch_size: int) -> float:
+    """A row's gradient under a mean loss shrinks with the batch, so a fixed epsilon would damp large batches."""
+    return 2e-3 / batch_size
 
 
 def initialise(weight: Tensor, table: Table, first_row: int, seed: int) -> None:
@@ -47,18 +51,20 @@ class TableGroup(Protocol):
 class ReplicatedTables(nn.Module):
     """Whole tables on every rank. DDP averages dense gradients; a lone rank touches only the rows it read."""
 
-    def __init__(self, weights: Mapping[str, Tensor], sparse: bool = True) -> None:
+    def __init__(self, weights: Mapping[str, Tensor], sparse: bool = True, eps: float = 1e-6) -> None:
         super().__init__()
-        self.names, self._sparse, self._rate = list(weights), sparse, 0.0
+        self.names, self._sparse, self._eps, self._rate = list(weights), sparse, eps, 0.0
         self.weights = nn.ParameterList(weights.values())
         self._accumulators = [weight.new_zeros(len(weight)) for weight in weights.values()]
 
     @classmethod
-    def create(cls, tables: Sequence[Table], seed: int, device: torch.device, sparse: bool) -> "ReplicatedTables":
+    def create(
+        cls, tables: Sequence[Table], seed: int, device: torch.device, sparse: bool, eps: float
+    ) -> "ReplicatedTables":
         weights = {table.name: torch.empty(table.rows, table.dim, device=device) for table in tables}
         for table in tables:
             initialise(weights[table.name], table, 0, seed)
-        return cls(weights, sparse)
+        return cls(weights, sparse, eps)
 
     def forward(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
         pairs = zip(self.names, self.weights, strict=True)
@@ -76,7 +82,7 @@ class ReplicatedTables(nn.Module):
             rows = weight.grad._indices()[0] if self._sparse else torch.arange(len(weight), device=weight.device)
             gradient = weight.grad._values() if self._sparse else weight.grad
             accumulator.index_add_(0, rows, gradient.square().mean(1))
-            scale = -self._rate / (accumulator[rows].sqrt() + ADAGRAD_EPS)
+            scale = -self._rate / (accumulator[rows].sqrt() + self._eps)
             weight.index_add_(0, rows, gradient * scale[:, None])
             weight.grad = None
 

@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from ...data.batch import Batch
@@ -18,11 +17,6 @@ from ..building import collator_of
 from ..run import Run
 from ..settings import Stage
 from ..world import World
-
-
-def auto_batch_size(targets: int) -> int:
-    """Enough steps an epoch for a small log to learn, and batches that fill many GPUs for a large one."""
-    return int(max(np.clip(targets // 128, 32, 2048), min(targets // 4096, 65_536)))
 
 
 @dataclass
@@ -41,12 +35,8 @@ class Feed:
         self._collator = collator_of(run)
         # FiLM makes each request's encoding its own, so only stage 1 shares sequences.
         self._shared = causal and stage == "base"
-        sampled = stage == "adapter" and settings.adapter.schedule != "joint"
-        order = EventOrder(
-            settings.data.max_history, self._shared, settings.adapter.targets_per_user if sampled else None
-        )
-        size = settings.of(stage).batch_size
-        self.batch_size = auto_batch_size(int(order.count(*data.sizes("train")).sum())) if size == "auto" else size
+        order = EventOrder(settings.data.max_history, self._shared, settings.targets_per_user(stage))
+        self.batch_size = run.batch_size(stage)
         sampler = Sampler(Pools.read(data.folder / "pools"), settings.data.negatives)
         self._stream = training_stream(data, order, sampler, self.batch_size, self._seed, world.rank, world.ranks)
         self.steps_per_epoch = self._stream.steps_per_epoch

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+# FBGEMM's CUDA build cannot be imported without a driver. On a login node that has none, set FLAVOUR=cuda.
+FLAVOUR ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+READY := .venv/.ready-$(FLAVOUR)
+
+.PHONY: setup demo test lint check
+
+setup: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+# The two FBGEMM builds own the same folder, and the CPU one is installed around TorchRec's own requirement.
+	$(BIN)/python -m pip uninstall --quiet --yes fbgemm-gpu fbgemm-gpu-cpu torchrec 2>/dev/null
+	rm -f .venv/.ready-*
+	$(INSTALL) --editable ".[$(FLAVOUR),dev]"
+	$(INSTALL) --no-deps torchrec
+	touch $@
+
+demo: setup
+	$(BIN)/quorank demo
+
+test: setup
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/basedpyright
+
+check: lint test

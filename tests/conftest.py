@@ -1,0 +1,37 @@
+import os
+
+import pytest
+import torch
+from helpers import prepared, small
+from quorank.data.synthetic import write_synthetic_log
+from quorank.pipelines.export import export
+from quorank.pipelines.train import train
+
+torch.set_num_threads(1)
+# The tests must not take the job or account that they happen to run in for their own.
+for name in list(os.environ):
+    if name.startswith(("SLURM_", "SBATCH_", "WANDB_", "QUORANK_PROFILE")):
+        del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("synthetic")
+    log, items = write_synthetic_log(folder, users=400, items=1500, mean_events=14)
+    return prepared(folder, log, items=items)
+
+
+@pytest.fixture(scope="session")
+def run(data, tmp_path_factory):
+    """Both stages, on one rank. The base is cut short, so that the adapter has something to add."""
+    folder = tmp_path_factory.mktemp("trained") / "run"
+    metrics = train(
+        data.folder, folder, small({"base.max_epochs": 1, "adapter.max_epochs": 4, "adapter.learning_rate": 0.01}), 1
+    )
+    assert metrics["adapter_helped"]
+    return folder
+
+
+@pytest.fixture(scope="session")
+def model(run):
+    return export(run, run.parent / "model")
