@@ -11,6 +11,7 @@ from .vocabulary import UNKNOWN
 
 FOLDER = "rows"
 RESERVED_OWN_ROWS = 2
+POPULARITY_BUCKETS = 63
 
 
 def assign_rows(order: np.ndarray, counts: np.ndarray, own_rows: int) -> np.ndarray:
@@ -25,6 +26,13 @@ def assign_rows(order: np.ndarray, counts: np.ndarray, own_rows: int) -> np.ndar
         assignment[counts == 0, 1] = assignment[UNKNOWN, 1] = 1
         frequent = order[np.argsort(-counts[order], kind="stable")[: own_rows - RESERVED_OWN_ROWS]]
         assignment[frequent, 1] = RESERVED_OWN_ROWS + np.arange(len(frequent))
+    return assignment
+
+
+def assign_popularity(counts: np.ndarray) -> np.ndarray:
+    """An item's number is its count's half-octave, or 0 if it has no training events."""
+    assignment = np.zeros((len(counts), 2), np.int32)
+    assignment[counts > 0, 0] = np.minimum(1 + 2 * np.log2(counts[counts > 0]), POPULARITY_BUCKETS)
     return assignment
 
 

@@ -73,15 +73,11 @@ class Collator:
     ) -> tuple[dict[str, Lookup], dict[str, torch.Tensor]]:
         lookups, bags = {}, {}
         for name, row_map in self.row_maps.items():
-            field = self.catalogue.fields[name]
-            if name == POPULARITY:
-                # A hidden item stands in for a new one, which has no popularity either.
-                cells = self.catalogue.cells(name, self._hide(ITEM, owners[ITEM], hiding))
-            else:
-                cells = context[name] if field.owner == "context" else self.catalogue.cells(name, owners[field.owner])
+            field = self.catalogue.fields[ITEM if name == POPULARITY else name]
+            cells = context[name] if field.owner == "context" else self.catalogue.cells(field.name, owners[field.owner])
             if field.kind == "multi":
                 bags[name] = torch.from_numpy(cells.offsets[:-1])
-            for table, rows in row_map.rows(self._hide(name, cells.values, hiding)).items():
+            for table, rows in row_map.rows(self._hide(field.name, cells.values, hiding)).items():
                 # `distinct` also refuses a row outside its table, which a fused kernel would read as row 0.
                 lookups[table] = Lookup(*map(torch.from_numpy, distinct(rows, row_map.tables[table])))
         return lookups, bags

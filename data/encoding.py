@@ -87,9 +87,14 @@ class RequestEncoder:
     tally: Counter[str] = field(default_factory=Counter)
     """What has been encoded so far, and how much of it falls back on the vectors for the unknown."""
 
+    def _used_of(self, owner: str) -> list[str]:
+        return [
+            name for name, field in self.catalogue.fields.items() if field.owner == owner and name in self.used_fields
+        ]
+
     @property
     def _context(self) -> list[str]:
-        return [name for name in self.used_fields if self.catalogue.fields[name].owner == "context"]
+        return self._used_of("context")
 
     @property
     def context_columns(self) -> list[str]:
@@ -97,7 +102,7 @@ class RequestEncoder:
 
     @property
     def needs_user(self) -> bool:
-        return any(self.catalogue.fields[name].owner == "user" for name in self.used_fields)
+        return bool(self._used_of("user"))
 
     def _indices(self, owner: str, ids: Column, column: str) -> np.ndarray:
         return self.catalogue.vocabulary(owner).encode(as_text(ids, f"column {column!r}"))

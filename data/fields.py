@@ -17,6 +17,7 @@ Kind = Literal["id", "categorical", "multi", "numeric"]
 ITEM = "item"
 USER = "user"
 POPULARITY = "popularity"
+"""Not a field of the data: a second way in which a run maps items to rows, by their number of training events."""
 MAX_FIELD_VALUES = 1024
 """Most values in one cell of a multi-valued column."""
 _NOT_A_NUMBER = ["na", "n/a", "null", "none", "-", "?"]

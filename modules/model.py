@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..data.batch import Batch
-from ..data.fields import USER, Field
+from ..data.fields import POPULARITY, USER, Field
 from .adapter import Adaptation, Adapter
 from .embeddings.compose import Composer, pool
 from .embeddings.layout import FieldLayout
@@ -69,9 +69,8 @@ class RankingModel(nn.Module):
         self.network = Network(settings, max_history, layouts)
         self.adapter: Adapter | None = None
         self._table_names = {layout.name: [table.name for table in layout.tables] for layout in layouts}
-        self._roles = {
-            n: "user" if n == USER else "items" if fields[n].owner == "item" else "side" for n in self._table_names
-        }
+        of_items = {POPULARITY, *(name for name, field in fields.items() if field.owner == "item")}
+        self._roles = {n: "items" if n in of_items else "user" if n == USER else "side" for n in self._table_names}
 
     def named_state(self) -> dict[str, Tensor]:
         """Dense weights, tables and their accumulators, named alike for every placement. They share our memory."""

@@ -5,9 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from ..data.assignment import RowMap, assign_rows, read_assignment, write_assignment
+from ..data.assignment import (
+    POPULARITY_BUCKETS,
+    RowMap,
+    assign_popularity,
+    assign_rows,
+    read_assignment,
+    write_assignment,
+)
 from ..data.dataset import Dataset
-from ..data.fields import ITEM, USER
+from ..data.fields import ITEM, POPULARITY, USER
 from ..modules.embeddings.layout import Demand, FieldLayout, plan_layouts
 from ..modules.settings import ENCODERS, ENCODERS_WITH_USER_ID
 from .settings import Settings
@@ -34,7 +41,7 @@ def demands_of(data: Dataset, settings: Settings) -> list[Demand]:
         )
         for name, field in data.catalogue.fields.items()
         if wanted.get(name, settings.model.features)
-    ]
+    ] + [Demand(POPULARITY, POPULARITY_BUCKETS, frequent=0, is_id=False)] * settings.model.features
 
 
 def plan_fields(data: Dataset, settings: Settings) -> list[FieldLayout]:
@@ -43,6 +50,9 @@ def plan_fields(data: Dataset, settings: Settings) -> list[FieldLayout]:
 
 def assign_fields(folder: Path, data: Dataset, layouts: Sequence[FieldLayout], settings: Settings) -> None:
     for layout in layouts:
+        if layout.name == POPULARITY:
+            write_assignment(folder, POPULARITY, assign_popularity(data.catalogue.counts(ITEM)))
+            continue
         counts = data.catalogue.counts(layout.name)
         order = np.flatnonzero(counts[1:]) + 1
         # Only a mixed radix puts neighbouring numbers in one row.

@@ -15,9 +15,9 @@ from ..modules.settings import EmbeddingSettings
 from .fields import demands_of
 from .settings import Cluster, Settings
 
-_MAPPED_BYTES_PER_ITEM = 68
-"""Counts 8, row assignment 8, popularity 4, and for one category an item: its cell 12 and its pools 36."""
-_EXPORTED_BYTES_PER_ITEM = 40
+_MAPPED_BYTES_PER_ITEM = 72
+"""Counts 8, row assignments 16, and for one category an item: its cell 12 and its pools 36."""
+_EXPORTED_BYTES_PER_ITEM = 44
 """The same without the pools, and about 8 for the compressed id map."""
 
 

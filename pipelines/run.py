@@ -144,9 +144,10 @@ class Run:
 
 
 def _require_ours(folder: Path) -> None:
-    if folder.exists() and not (folder / _LOCK).exists():
-        if not folder.is_dir() or any(path.name not in (SLURM_FOLDER, _LOCK) for path in folder.iterdir()):
-            raise QuorankError(f"{folder} holds other files and is not a run; choose another --out")
+    if not folder.exists() or (folder / _LOCK).exists() or (folder / RunManifest.FILE).exists():
+        return
+    if not folder.is_dir() or any(path.name not in (SLURM_FOLDER, _LOCK) for path in folder.iterdir()):
+        raise QuorankError(f"{folder} holds other files and is not a run; choose another --out")
 
 
 def _merged(earlier: Run, given: Settings) -> Settings:

@@ -51,7 +51,7 @@ class AdapterSettings(StageSettings, AdapterShape):
     """frozen trains only the adapter, finetune also the base, and joint trains both from scratch in one stage."""
     max_epochs: NonNegativeInt = 100
     """0 skips stage 2."""
-    targets_per_user: PositiveInt = 16
+    targets_per_user: PositiveInt = 8
     """An epoch over a trained base takes a fresh sample of this many events a user, recent ones more often."""
 
 

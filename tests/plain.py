@@ -28,7 +28,7 @@ def item_vector(w, catalogue, assignments, item):
     vector = vector + w["tables.item__own.weight"][own]
     count = int(catalogue.counts("item")[item])
     bucket = int(1 + 2 * math.log2(count)) if count else 0
-    vector = vector + w["tables.popularity.weight"][assignments["popularity"][bucket, 0]]
+    vector = vector + w["tables.popularity.weight"][bucket]
     categories = catalogue.cells("item_categories", torch.tensor([item]).numpy()).values
     return vector + w["tables.item_categories.weight"][assignments["item_categories"][categories, 0]].mean(0)
 

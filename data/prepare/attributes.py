@@ -10,8 +10,7 @@ import pyarrow.compute as pc
 
 from ..catalogue import Catalogue
 from ..errors import QuorankError
-from ..fields import POPULARITY, Field, Kind, Owner, is_list, labels_of, numbers_of
-from ..jagged import Jagged
+from ..fields import Field, Kind, Owner, is_list, labels_of, numbers_of
 from ..source import Source
 from ..vocabulary import Column, Vocabulary, as_text
 
@@ -86,13 +85,6 @@ def add_field(catalogue: Catalogue, feature: Feature, values: Column, events: np
     counts = np.bincount(cells.values, events[cells.row_of_value], minlength=size)
     catalogue.add(field, counts, vocabulary, None if feature.owner == "context" else cells)
     return f"{feature.owner} column {feature.column!r}: {kind}, {size - 1:,} values"
-
-
-def add_popularity(catalogue: Catalogue, counts: np.ndarray) -> None:
-    """Training counts in half-octave buckets, as an attribute of each item."""
-    buckets = np.where(counts > 0, 1 + 2 * np.log2(np.maximum(counts, 1)), 0).astype(np.int32)
-    field = Field(name=POPULARITY, owner="item", kind="numeric")
-    catalogue.add(field, np.bincount(buckets, counts, minlength=128), None, Jagged.singles(buckets))
 
 
 class AttributeFile:

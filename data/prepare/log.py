@@ -20,7 +20,7 @@ from ..jagged import Jagged
 from ..pools import Pools
 from ..sampler import SOURCES, Sampler
 from ..source import Source
-from .attributes import AttributeFile, Feature, add_field, add_popularity
+from .attributes import AttributeFile, Feature, add_field
 from .settings import PrepareSettings
 from .splitting import TRAIN, Splitter, block_size, whole_users
 from .staging import StagedLog, connect
@@ -159,7 +159,6 @@ class Preparation:
 
     def _add_attributes(self, db: duckdb.DuckDBPyConnection, catalogue: Catalogue, events: Path) -> list[str]:
         separator, counts = self.settings.list_separator, catalogue.counts(ITEM)
-        add_popularity(catalogue, counts)
         notes = [note for owner, file in self.files.items() for note in file.add_fields(catalogue, owner, separator)]
         training = f"FROM read_parquet(?) WHERE split = {TRAIN}"
         if self.category and self.category_in_log:

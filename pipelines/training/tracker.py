@@ -71,6 +71,7 @@ class Tracker:
         # What came after the checkpoint is about to be done again.
         kept = [row for row in read_history(run.folder) if row["step"] <= resumed_at]
         write_text(self._history, "".join(json.dumps(row) + "\n" for row in kept))
+        self._tables: dict[str, tuple[list[Any], list[Any]]] = {}
         self._calls: queue.SimpleQueue[Callable[[Any], object] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, args=(run,), daemon=True)
         if run.settings.wandb.mode != "disabled":
@@ -91,17 +92,19 @@ class Tracker:
     def log(self, step: int, stage: str, values: dict[str, float]) -> None:
         with self._history.open("a") as file:
             file.write(json.dumps({"step": step, "stage": stage, **values}) + "\n")
-        self._send(
-            lambda remote: remote.log({f"{stage}/{name}": v for name, v in values.items()}, step=step, commit=True)
-        )
+        tables, self._tables = self._tables, {}
 
-    def log_table(self, name: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
         def call(remote: Any) -> None:
             import wandb
 
-            remote.log({name: wandb.Table(columns=list(columns), data=[list(row) for row in rows])}, commit=False)
+            shown = {name: wandb.Table(columns=columns, data=rows) for name, (columns, rows) in tables.items()}
+            remote.log({f"{stage}/{name}": value for name, value in values.items()} | shown, step=step, commit=True)
 
         self._send(call)
+
+    def log_table(self, name: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+        """It goes with the next metrics, since a row of its own would break the step axis."""
+        self._tables[name] = list(columns), [list(row) for row in rows]
 
     def log_best(self, stage: str, checkpoint: Path) -> None:
         """Record where the checkpoint is. Its weights are not uploaded."""
