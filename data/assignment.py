@@ -29,6 +29,17 @@ def assign_rows(order: np.ndarray, counts: np.ndarray, own_rows: int) -> np.ndar
     return assignment
 
 
+def extend_rows(assignment: np.ndarray, counts: np.ndarray, own_rows: int, own_events: int | None) -> np.ndarray:
+    """Give the next numbers to indices that now have training events, and the next own rows to those with enough."""
+    extended = np.concatenate([assignment, np.tile(assignment[UNKNOWN], (len(counts) - len(assignment), 1))])
+    new = np.flatnonzero((counts[1:] > 0) & (extended[1:, 0] == 0)) + 1
+    extended[new, 0], extended[new, 1] = assignment[:, 0].max() + 1 + np.arange(len(new)), 0
+    if own_events is not None:
+        promoted = np.flatnonzero((counts >= own_events) & (extended[:, 1] == 0))
+        extended[promoted, 1] = own_rows + np.arange(len(promoted))
+    return extended
+
+
 def assign_popularity(counts: np.ndarray) -> np.ndarray:
     """An item's number is its count's half-octave, or 0 if it has no training events."""
     assignment = np.zeros((len(counts), 2), np.int32)

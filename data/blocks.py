@@ -11,19 +11,19 @@ from .dataset import CONTEXT_PREFIX
 from .jagged import Jagged, ranges
 from .requests import Requests
 from .sampler import PADDING, Sampler, Seen
+from .settings import MAX_HISTORY
 
 
 class Block(Protocol):
     def requests(self, start: int, stop: int) -> Requests: ...
 
 
-def _context_columns(table: pa.Table) -> dict[str, pa.ChunkedArray]:
-    return {n.removeprefix(CONTEXT_PREFIX): table[n] for n in table.column_names if n.startswith(CONTEXT_PREFIX)}
+def _flat(lists: pa.ChunkedArray) -> Jagged:
+    return Jagged.from_arrow(pc.list_flatten(lists))
 
 
-def training_events(table: pa.Table) -> Jagged:
-    """The users' sequences of a training block, without their held-out events."""
-    return Jagged.from_arrow(table["items"]).slices(np.arange(len(table)), 0, np.asarray(table["train"]))
+def _context_of(table: pa.Table) -> dict[str, Jagged]:
+    return {n.removeprefix(CONTEXT_PREFIX): _flat(table[n]) for n in table.column_names if n.startswith(CONTEXT_PREFIX)}
 
 
 @dataclass(frozen=True)
@@ -67,10 +67,8 @@ class EventBlock:
     """Users' sequences. Each target is an event among freshly drawn negatives."""
 
     def __init__(self, table: pa.Table, order: EventOrder, sampler: Sampler, key: int) -> None:
-        self._events = training_events(table)
-        self._users = np.asarray(table["user"])
-        self._first_event = Jagged.from_arrow(table["items"]).offsets
-        self._context = {n: Jagged.from_arrow(pc.list_flatten(c)) for n, c in _context_columns(table).items()}
+        self._events = Jagged.from_arrow(table["items"])
+        self._users, self._context = np.asarray(table["user"]), _context_of(table)
         self._seen = Seen(self._events)
         self._row, self._start, self._end = order.lay_out(self._events.lengths, np.random.default_rng(key))
         self._shared, self._sampler, self._key = order.shared, sampler, key
@@ -82,59 +80,62 @@ class EventBlock:
             closes[:-1] = (row[1:] != row[:-1]) | (first[1:] != first[:-1])
         event = self._events.offsets[row] + end
         draw = self._sampler.draw(self._seen, row, self._events.values[event], self._key, event)
-        labels = np.zeros(draw.candidates.shape, np.int8)
-        labels[:, 0] = 1
         return Requests(
             sequences=self._events.slices(row[closes], first[closes], end[closes]),
             sequence=np.cumsum(closes) - closes,
             end=end - first,
             user=self._users[row],
             candidates=draw.candidates,
-            labels=labels,
+            labels=draw.labels,
             source=draw.source,
             past_events=end,
-            context={name: cells.take(self._first_event[row] + end) for name, cells in self._context.items()},
+            context={name: cells.take(event) for name, cells in self._context.items()},
             fallbacks=draw.fallbacks,
         )
 
 
 class RequestBlock:
-    """Whole requests, one a row, in file order."""
+    """Users' sequences with their stored requests, in file order or shuffled by `key`."""
 
-    def __init__(self, table: pa.Table, max_history: int) -> None:
-        self.histories = Jagged.from_arrow(table["items"])
-        self._candidates = Jagged.from_arrow(table["candidates"])
-        self._labels = Jagged.from_arrow(table["labels"])
-        self._users, self._sources = np.asarray(table["user"]), np.asarray(table["source"])
-        self._context = {name: Jagged.from_arrow(column) for name, column in _context_columns(table).items()}
-        self._lengths, self._max_history = self.histories.lengths, max_history
+    def __init__(self, table: pa.Table, max_history: int, key: int | None = None) -> None:
+        self._events, ends = Jagged.from_arrow(table["items"]), Jagged.from_arrow(table["ends"])
+        self._row, self._end = ends.row_of_value, ends.values.astype(np.int64)
+        self._candidates, self._labels = _flat(table["candidates"]), _flat(table["labels"])
+        self._users, self._sources = np.asarray(table["user"]), Jagged.from_arrow(table["source"]).values
+        self._context, self._max_history = _context_of(table), max_history
+        self._order = (
+            np.arange(len(self._end)) if key is None else np.random.default_rng(key).permutation(len(self._end))
+        )
+
+    def histories(self, start: int, stop: int, longest: int) -> Jagged:
+        chosen = self._order[start:stop]
+        return self._events.slices(self._row[chosen], np.maximum(self._end[chosen] - longest, 0), self._end[chosen])
 
     def requests(self, start: int, stop: int) -> Requests:
-        rows, lengths = np.arange(start, stop), self._lengths[start:stop]
-        end = np.minimum(lengths, self._max_history)
+        chosen, histories = self._order[start:stop], self.histories(start, stop, self._max_history)
         return Requests(
-            sequences=self.histories.slices(rows, lengths - end, lengths),
-            sequence=rows - start,
-            end=end,
-            user=self._users[start:stop],
-            candidates=self._candidates.take(rows).padded(PADDING),
-            labels=self._labels.take(rows).padded(0),
-            source=self._sources[start:stop],
-            past_events=lengths,
-            context={name: cells.take(rows) for name, cells in self._context.items()},
+            sequences=histories,
+            sequence=np.arange(len(chosen)),
+            end=histories.lengths,
+            user=self._users[self._row[chosen]],
+            candidates=self._candidates.take(chosen).padded(PADDING),
+            labels=self._labels.take(chosen).padded(0),
+            source=self._sources[chosen],
+            past_events=self._end[chosen],
+            context={name: cells.take(chosen) for name, cells in self._context.items()},
         )
 
 
+@dataclass(frozen=True)
 class ResampledBlock:
-    """Held-out requests whose negatives are replaced by another sampler's."""
+    """Stored requests, each with its first positive among another sampler's negatives."""
 
-    def __init__(self, block: RequestBlock, sampler: Sampler, key: int) -> None:
-        self._block, self._seen, self._sampler, self._key = block, Seen(block.histories), sampler, key
+    block: RequestBlock
+    sampler: Sampler
+    key: int
 
     def requests(self, start: int, stop: int) -> Requests:
-        stored, rows = self._block.requests(start, stop), np.arange(start, stop)
-        positives = stored.candidates[rows - start, stored.labels.argmax(1)]
-        draw = self._sampler.draw(self._seen, rows, positives, self._key, rows)
-        labels = np.zeros(draw.candidates.shape, np.int8)
-        labels[:, 0] = 1
-        return replace(stored, candidates=draw.candidates, labels=labels, source=draw.source, fallbacks=draw.fallbacks)
+        stored, rows = self.block.requests(start, stop), np.arange(stop - start)
+        seen = Seen(self.block.histories(start, stop, MAX_HISTORY))
+        draw = self.sampler.draw(seen, rows, stored.candidates[rows, stored.labels.argmax(1)], self.key, start + rows)
+        return replace(stored, candidates=draw.candidates, labels=draw.labels, source=draw.source)

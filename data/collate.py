@@ -74,7 +74,10 @@ class Collator:
         lookups, bags = {}, {}
         for name, row_map in self.row_maps.items():
             field = self.catalogue.fields[ITEM if name == POPULARITY else name]
-            cells = context[name] if field.owner == "context" else self.catalogue.cells(field.name, owners[field.owner])
+            if field.owner != "context":
+                cells = self.catalogue.cells(field.name, owners[field.owner])
+            else:  # The events beside logged requests have no context.
+                cells = context[name] if name in context else Jagged.singles(np.full(len(owners[USER]), UNKNOWN))
             if field.kind == "multi":
                 bags[name] = torch.from_numpy(cells.offsets[:-1])
             for table, rows in row_map.rows(self._hide(field.name, cells.values, hiding)).items():

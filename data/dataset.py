@@ -14,7 +14,9 @@ from .errors import QuorankError
 from .fields import Field
 from .folders import Manifest
 
-Split = Literal["train", "validation", "test"]
+Split = Literal["train", "logged", "validation", "test"]
+"""`train` holds users' training events. The others hold requests, and `logged` those for training."""
+CLEAN_LOG = "log.parquet"
 BLOCKS_PER_PART = 256
 CONTEXT_PREFIX = "context."
 
@@ -44,7 +46,13 @@ class DataManifest(Manifest):
     files: dict[str, str]
     """Size and checksum of every other file."""
     fields: list[Field]
-    user_column: str
+    category: str | None
+    """The field whose values make the pools."""
+    logged: bool
+    dates: bool
+    ancestors: list[str]
+    """Fingerprints of the data that this was appended to. Their indices hold here too."""
+    options: dict[str, object]
     sources: list[str]
     most_candidates: int
     report: Report
@@ -92,7 +100,6 @@ class Dataset:
         path = part_path(self.folder, split, part)
         try:
             with pq.ParquetFile(path, metadata=self._footer(path), page_checksum_verification=True) as file:
-                columns = [name for name in file.schema_arrow.names if name != "times"]
-                return file.read_row_group(group, columns, use_threads=False)
+                return file.read_row_group(group, use_threads=False)
         except (OSError, pa.ArrowInvalid) as error:
             raise QuorankError(f"{path} cannot be read: {error}") from error

@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 
 from .catalogue import Catalogue
 from .errors import QuorankError
-from .fields import ITEM, USER, numbers_of, split_cells
+from .fields import ITEM, USER, labels_of, split_cells
 from .jagged import Jagged, list_lengths, offsets_of, ranges
+from .listing import shown
 from .requests import MAX_CANDIDATES, Requests
 from .sampler import PADDING
 from .settings import TextFormat
@@ -21,6 +22,7 @@ from .vocabulary import UNKNOWN, Column, as_text
 
 HISTORY, CANDIDATES, LABELS, SOURCE, USER_ID = "history", "candidates", "labels", "source", "user_id"
 _ENOUGH_TO_JUDGE = 50
+_LABEL_WORDS = ["0", "1", "0.0", "1.0", "false", "true", "no", "yes"]
 
 
 class RequestFile:
@@ -63,7 +65,7 @@ def require_known_ids(tally: Counter[str], location: str | Path) -> None:
     for what in ("candidates", "history items"):
         if tally[what] == tally[f"unknown {what}"] >= _ENOUGH_TO_JUDGE:
             raise QuorankError(
-                f"the model knows none of the {tally[what]:,} {what} in {location}; "
+                f"the model knows none of the {tally[what]:,} {what} in {shown(location)}; "
                 "spell ids as the log did, and check --list-separator"
             )
 
@@ -150,7 +152,12 @@ class RequestEncoder:
 def _labels(column: Column, sizes: np.ndarray) -> np.ndarray:
     if (list_lengths(column) != sizes).any():
         raise QuorankError("a request's labels and candidates differ in number; give one label for each candidate")
-    values = numbers_of(pc.list_flatten(column), f"column {LABELS!r}")
-    if not np.isin(values, (0, 1)).all():
-        raise QuorankError(f"column {LABELS!r} holds {values[~np.isin(values, (0, 1))][0]}; labels must be 0 or 1")
-    return Jagged.from_lengths(values.astype(np.int8), sizes).padded(0)
+    return Jagged.from_lengths(binary_labels(pc.list_flatten(column), f"column {LABELS!r}"), sizes).padded(0)
+
+
+def binary_labels(column: Column, what: str) -> np.ndarray:
+    text = pc.utf8_lower(labels_of(column, what))
+    place = pc.index_in(text, pa.array(_LABEL_WORDS, pa.large_string()))
+    if place.null_count:
+        raise QuorankError(f"{what} holds {text.filter(place.is_null())[0].as_py()!r}; labels must be 0 or 1")
+    return (np.asarray(place) % 2).astype(np.int8)

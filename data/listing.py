@@ -40,6 +40,11 @@ def _matches(parts: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
     return fnmatch(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
 
 
+def shown(location: str | Path) -> str:
+    """A URI without the credentials and options that it may carry."""
+    return re.sub(r"(?<=://)[^/]*@|\?.*", "", str(location)) if "://" in str(location) else str(location)
+
+
 def list_files(location: str) -> list[File]:
     """List in natural order. Names that start with `_` or `.` are a writer's bookkeeping, not data."""
     try:
@@ -57,7 +62,9 @@ def list_files(location: str) -> list[File]:
         root = PurePosixPath(*parts[:fixed])
         found = system.get_file_info(fs.FileSelector(str(root), recursive=True, allow_not_found=True))
     except (OSError, pa.ArrowInvalid) as error:
-        raise QuorankError(f"{location} cannot be listed: {error}") from error
+        raise QuorankError(
+            f"{shown(location)} cannot be listed: {str(error).replace(location, shown(location))}"
+        ) from error
 
     files = []
     for info in sorted(found, key=lambda info: _natural(info.path)):
@@ -66,5 +73,5 @@ def list_files(location: str) -> list[File]:
             pairs = [folder.split("=", 1) for folder in below[:-1] if "=" in folder]
             files.append(File(system, info.path, {k: None if v == _HIVE_NULL else unquote(v) for k, v in pairs}))
     if not files:
-        raise QuorankError(f"{location} " + ("holds no data files" if found else "does not exist or is empty"))
+        raise QuorankError(f"{shown(location)} " + ("holds no data files" if found else "does not exist or is empty"))
     return files

@@ -43,6 +43,15 @@ class Partition(BaseModel, frozen=True):
             moduli.append(modulus)
         return cls(divisors=(1,) * parts, sizes=tuple(reversed(moduli)))
 
+    def grown(self, before: int, ids: int) -> Self | None:
+        """Make room for `ids` numbers without moving the first `before`. Chinese remainders may have none to make."""
+        capacity = math.prod(self.sizes)
+        if ids <= capacity or capacity < before:  # The hashing trick shares rows as it is.
+            return self
+        if len(self.sizes) > 1 and self.divisors[0] == 1:
+            return None
+        return self.model_copy(update={"sizes": (-(-ids // self.divisors[0]), *self.sizes[1:])})
+
     def split(self, numbers: Any) -> list[Any]:
         """Split integers, or a NumPy array or tensor of them, in exact integer arithmetic."""
         return [numbers // divisor % size for divisor, size in zip(self.divisors, self.sizes, strict=True)]

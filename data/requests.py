@@ -9,6 +9,7 @@ from .jagged import Jagged, offsets_of
 from .sampler import PADDING
 
 MAX_CANDIDATES = 100_000
+MAX_SOURCES = 32
 
 
 @dataclass(frozen=True)

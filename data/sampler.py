@@ -38,6 +38,12 @@ class Draw(NamedTuple):
     fallbacks: int
     """Requests whose pool ran out, so that they took negatives from the whole catalogue or have fewer."""
 
+    @property
+    def labels(self) -> np.ndarray:
+        labels = np.zeros(self.candidates.shape, np.int8)
+        labels[:, 0] = 1
+        return labels
+
 
 class Seen:
     """Users' sequences, with a hash set of each for constant-time exclusion."""

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 from numba import njit
 
-from .blocks import training_events
 from .dataset import Dataset
 from .fields import ITEM
 from .hashing import below, mix
@@ -21,7 +20,7 @@ _NEIGHBOUR_SPAN = 3
 
 def _sequences(data: Dataset) -> Iterator[Jagged]:
     for block in range(len(data.sizes("train").rows)):
-        yield training_events(data.read_block("train", block))
+        yield Jagged.from_arrow(data.read_block("train", block)["items"])
 
 
 def similarity_order(data: Dataset, group: int) -> np.ndarray:

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from .delimited import MAX_ROW_BYTES, DelimitedFile
 from .errors import QuorankError
-from .listing import File, list_files
+from .listing import File, list_files, shown
 from .settings import TextFormat
 
 _PARQUET_BATCH_VALUES = 1 << 18
@@ -105,9 +105,9 @@ class Source:
         self, location: str | Path, wanted: Sequence[str], text: TextFormat | None = None, names: Sequence[str] = ()
     ) -> None:
         """`wanted` columns identify the header line. `names` stand in for it in text files that have none."""
-        self.location = str(location)
+        self.location = shown(location)
         self._parts = []
-        for file in list_files(self.location):
+        for file in list_files(str(location)):
             with _reading(file):
                 self._parts.append(_Part(file, text or TextFormat(), names, wanted))
         self.columns = [name for name, _ in self._parts[0].fields if name]

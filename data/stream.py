@@ -73,6 +73,13 @@ def training_stream(
     return Stream(load, data.sizes("train").sampled(order.per_user), batch_size, seed, rank, ranks)
 
 
+def logged_stream(data: Dataset, max_history: int, batch_size: int, seed: int, rank: int = 0, ranks: int = 1) -> Stream:
+    def load(epoch: int, block: int) -> Block:
+        return RequestBlock(data.read_block("logged", block), max_history, key_of(seed, epoch, block))
+
+    return Stream(load, data.sizes("logged").targets, batch_size, seed, rank, ranks)
+
+
 def held_out_stream(
     data: Dataset,
     split: Split,

@@ -42,11 +42,17 @@ class Vocabulary:
     indices: np.ndarray
 
     @classmethod
-    def of(cls, ids: Column) -> Self:
-        """Number distinct ids from 1, in the order given."""
-        ids = pa.chunked_array(ids.cast(pa.large_string())).combine_chunks()
-        order = pc.sort_indices(ids)
-        return cls(ids.take(order), np.asarray(order).astype(np.int32) + 1)
+    def empty(cls) -> Self:
+        return cls(pa.array([], pa.large_string()), np.zeros(0, np.int32))
+
+    def extended(self, text: Column) -> Self:
+        """Known ids keep their indices. New ones follow them, in sorted order."""
+        new = pc.unique(text).drop_null()
+        new = new.filter(pa.array(self.encode(new) == UNKNOWN)).sort()
+        ids = pa.concat_arrays([self.ids, new])
+        indices = np.concatenate([self.indices, np.arange(len(self.ids), len(ids), dtype=np.int32) + 1])
+        order = np.asarray(pc.sort_indices(ids)) if len(self.ids) else np.arange(len(ids))
+        return type(self)(ids.take(order), indices[order])
 
     @classmethod
     def read(cls, path: Path) -> Self:

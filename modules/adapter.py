@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from .ops import take
 from .settings import AdapterShape
@@ -34,13 +33,14 @@ class CandidateSetEncoder(nn.Module):
     def __init__(self, item_dim: int, shape: AdapterShape) -> None:
         super().__init__()
         self.stochastic = shape.summary == "stochastic"
+        self.norm = nn.LayerNorm(item_dim, elementwise_affine=False)
         self.per_item = _mlp(item_dim, shape.dim, shape.dim) if self.stochastic else nn.Linear(item_dim, shape.dim)
         if self.stochastic:
             self.hidden, self.mean, self.log_sigma = (nn.Linear(shape.dim, shape.dim) for _ in range(3))
             nn.init.constant_(self.log_sigma.bias, _INITIAL_LOG_SIGMA)
 
     def forward(self, items: Tensor, candidates: Tensor, mask: Tensor) -> Tensor:
-        encoded = self.per_item(functional.layer_norm(items, items.shape[1:]))
+        encoded = self.per_item(self.norm(items))
         weights = mask / mask.sum(1, keepdim=True).clamp(min=1)
         pooled = (take(encoded, candidates) * weights[..., None]).sum(1)
         if not self.stochastic:

@@ -7,6 +7,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 
+def eager_on_cpu(x: Tensor) -> bool:
+    """Tracing and compiling need stock operations."""
+    return x.device.type == "cpu" and not torch.jit.is_tracing() and not torch.compiler.is_compiling()
+
+
 def take(table: Tensor, places: Tensor) -> Tensor:
     """`table[places]`, with a backward pass that is quick and deterministic on a CPU."""
     return table.index_select(0, places.flatten()).view(*places.shape, table.shape[1])
@@ -39,7 +44,7 @@ class _SampledDot(torch.autograd.Function):
 
 def sampled_dot(rows: Tensor, table: Tensor, places: Tensor) -> Tensor:
     """[T, C]: the dot product of each of [T, D] rows with the rows of a [U, D] table at its [T, C] places."""
-    if rows.device.type == "cpu" and not torch.compiler.is_compiling() and len(rows):
+    if eager_on_cpu(rows) and len(rows):
         return _SampledDot.apply(rows.to(table.dtype), table, places)
     return (take(table, places) * rows[:, None]).sum(2)
 

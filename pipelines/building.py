@@ -7,8 +7,9 @@ from ..data.errors import QuorankError
 from ..data.hashing import key_of
 from ..modules.adapter import Adapter
 from ..modules.embeddings.placement import INSTALL_TORCHREC, has_torchrec, sharded_tables
-from ..modules.embeddings.tables import ReplicatedTables, Tables, adagrad_eps
+from ..modules.embeddings.tables import ReplicatedTables, Tables, adagrad_eps, held_rows
 from ..modules.model import RankingModel
+from .checkpoints import load
 from .fields import row_maps
 from .run import Run
 from .world import World
@@ -55,6 +56,24 @@ def build_model(run: Run, world: World) -> RankingModel:
     return RankingModel(settings.model, settings.data.max_history, fields, run.manifest.layouts, tables).to(
         world.device
     )
+
+
+def load_earlier_weights(model: RankingModel, run: Run, world: World) -> None:
+    """Load the base of the run given by --init into tables that may have grown since."""
+    if run.manifest.init is None:
+        return
+    earlier, state = Run.open(run.manifest.init), model.named_state()
+    checkpoint = earlier.checkpoints / str(run.manifest.init_checkpoint)
+    load(checkpoint, state, world, any_rows=True)
+    # An id that has just earned an own row read row 0 until now. Starting from a copy keeps its vector.
+    pairs = zip(earlier.manifest.layouts, run.manifest.layouts, strict=True)
+    grown = {f"tables.{new.tables[-1].name}.weight": old.own_rows for old, new in pairs if new.own_rows > old.own_rows}
+    shared_rows = {name: torch.empty(1, run.settings.model.dim) for name in grown}
+    if grown:
+        load(checkpoint, shared_rows, world, any_rows=True)
+    for name, old_rows in grown.items():
+        for first_row, rows in held_rows(state[name]):
+            rows.detach()[max(old_rows - first_row, 0) :] = shared_rows[name].to(rows.device)
 
 
 def add_adapter(model: RankingModel, run: Run, world: World) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..data.errors import QuorankError, TrainingFailed
 from ..data.folders import checksum, sync
+from ..modules.embeddings.tables import held_rows
 from .progress import CheckpointManifest, Progress, damage, list_checkpoints
 from .world import World
 
@@ -35,10 +36,7 @@ _METADATA_CLASSES = {
 
 
 def all_finite(state: State) -> bool:
-    shards = [
-        [s.tensor for s in cast(Any, t).local_shards()] if hasattr(t, "local_shards") else [t] for t in state.values()
-    ]
-    return all(bool(torch.isfinite(shard.sum())) for group in shards for shard in group)
+    return all(bool(torch.isfinite(part.sum())) for tensor in state.values() for _, part in held_rows(tensor))
 
 
 class _MetadataUnpickler(pickle.Unpickler):
@@ -51,9 +49,17 @@ class _MetadataUnpickler(pickle.Unpickler):
 class _Reader(dcp.FileSystemReader):
     """The stock reader unpickles whatever the metadata file holds."""
 
+    def __init__(self, path: Path, resized: State | None = None) -> None:
+        super().__init__(path)
+        self._resized = resized or {}
+
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         with (Path(self.path) / ".metadata").open("rb") as file:
-            return _MetadataUnpickler(file).load()
+            metadata = _MetadataUnpickler(file).load()
+        # Loading copies where the stored chunks overlap the target's, once it believes that the sizes agree.
+        for name, tensor in self._resized.items():
+            metadata.state_dict_metadata[name].size = tensor.size()
+        return metadata
 
 
 class _Writer(dcp.FileSystemWriter):
@@ -111,14 +117,18 @@ def _damage(path: Path, world: World | None) -> str | None:
     return next(filter(None, world.gather(damage(path, world.rank, world.ranks))), None)
 
 
-def load(path: Path, state: State, world: World | None = None) -> None:
-    """Fill `state` in place, resharding as needed. Without a world, this process loads alone."""
+def load(path: Path, state: State, world: World | None = None, any_rows: bool = False) -> None:
+    """Fill `state` in place, resharding as needed. Without a world, this process loads alone.
+
+    With `any_rows` a table may have more or fewer rows than the stored one, and those in both are filled.
+    """
+    reader = _Reader(path, {name: t for name, t in state.items() if any_rows and name.startswith("tables.")})
     if problem := _damage(path, world):
         raise QuorankError(f"{problem}; run `quorank train` again to go on from an earlier checkpoint")
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            dcp.load(state, storage_reader=_Reader(path), process_group=world and world.control, no_dist=world is None)
+            dcp.load(state, storage_reader=reader, process_group=world and world.control, no_dist=world is None)
     except dcp.CheckpointException as error:
         raise QuorankError(f"{path} cannot be loaded: {_cause(error)}") from error
 

@@ -12,8 +12,9 @@ from ..data.dataset import Split
 from ..data.encoding import SOURCE, RequestEncoder, RequestFile, chunks, require_known_ids, share_of
 from ..data.errors import QuorankError
 from ..data.fields import ITEM, labels_of
+from ..data.listing import shown
 from ..data.pools import Pools
-from ..data.requests import Requests
+from ..data.requests import MAX_SOURCES, Requests
 from ..data.sampler import Sampler, Strategy
 from ..data.settings import TextFormat
 from ..data.similarity import neighbours
@@ -27,7 +28,6 @@ from .scoring import batched, evaluating, held_out, metrics_of, require_finite
 from .world import World
 
 _ALL = ("", "all")
-_MAX_SOURCES = 32
 _POPULARITY_BANDS = {0: "0", 1: "1-9", 10: "10-99", 100: "100-999", 1000: "1,000+"}
 _HISTORY_BANDS = {0: "0", 1: "1-4", 5: "5-19", 20: "20-99", 100: "100+"}
 _UNSEEN = {"popularity": Strategy.POPULARITY, "uniform": Strategy.UNIFORM, "item-to-item": Strategy.ITEM_TO_ITEM}
@@ -39,10 +39,10 @@ def evaluate_on_ranks(
 ) -> Evaluation:
     run = Run.open(folder)
     judge = _Judge(run, world)
-    on = str(file or split)
+    on = shown(file or split)
     sums, skipped = judge.add_up(_from_file(run, world, file, text) if file else _from_split(run, world, split))
     if _ALL not in sums.by_slice:
-        raise QuorankError(f"there is no request with both a positive and a negative in {file or f'the {split} split'}")
+        raise QuorankError(f"there is no request with both a positive and a negative in {on}")
     floors = {label: floor for bands in (_POPULARITY_BANDS, _HISTORY_BANDS) for floor, label in bands.items()}
     labels = sorted(sums.by_slice, key=lambda key: (floors.get(key[1], 0), key[1]))
     slices = {kind: {label: sums.scores((k, label)) for k, label in labels if k == kind} for kind in SLICE_KINDS}
@@ -74,8 +74,10 @@ def _from_file(run: Run, world: World, file: str | Path, text: TextFormat | None
             if SOURCE in mine.column_names:
                 names = np.array(labels_of(mine[SOURCE], "column 'source'").fill_null("none").to_pylist(), str)
                 sources.update(names)
-            if len(sources) > _MAX_SOURCES:
-                raise QuorankError(f"{file}: column 'source' has over {_MAX_SOURCES} values to slice by; rename it")
+            if len(sources) > MAX_SOURCES:
+                raise QuorankError(
+                    f"{shown(file)}: column 'source' has over {MAX_SOURCES} values to slice by; rename it"
+                )
             yield replace(encoder(mine), source=names)
     require_known_ids(encoder.tally, file)
 

@@ -12,12 +12,15 @@ from ..data.folders import checksums, publishing
 from ..modules.settings import AdapterShape
 from .checkpoints import load
 from .exported import WEIGHTS, ExportManifest
+from .onnx_export import require_onnx, write_onnx
 from .ranker import build_exported
 from .run import Run
 
 
-def export(run: str | Path, out: str | Path) -> Path:
+def export(run: str | Path, out: str | Path, onnx: bool = False) -> Path:
     """Write the new folder `out`. It needs host memory for one copy of the tables."""
+    if onnx:
+        require_onnx()
     source, out = Run.open(run), Path(out)
     checkpoint, settings, layouts = source.best_checkpoint(), source.settings, source.manifest.layouts
     names = {ITEM, USER, *(layout.name for layout in layouts)}
@@ -45,4 +48,6 @@ def export(run: str | Path, out: str | Path) -> Path:
         # safetensors writes for its owner alone, which would lock a service account out.
         shutil.copymode(draft / catalogue.FOLDER / f"{ITEM}.parquet", draft / WEIGHTS)
         manifest.model_copy(update={"files": checksums(draft)}).write(draft)
+        if onnx:
+            write_onnx(draft)
     return out

@@ -20,20 +20,25 @@ from .settings import TrainerSettings
 MAX_LOCAL_RANKS = 256
 
 
+def check_devices(devices: int | None) -> Place | None:
+    """Return this process's place if a launcher has already started the ranks."""
+    if devices is not None and not 1 <= devices <= MAX_LOCAL_RANKS:
+        raise QuorankError(f"--devices is {devices}; it must be from 1 to {MAX_LOCAL_RANKS}")
+    return external_place(devices)
+
+
 def launch(function: str, arguments: tuple[Any, ...], devices: int | None, trainer: TrainerSettings) -> Any:
     """Call `module:function` with a `World` and `arguments`, and return rank 0's result.
 
     The function goes by name, so that a parent of local ranks need not import torch.
     """
-    place = external_place(devices)
+    place = check_devices(devices)
     if place is not None:
         return call_as(place, function, arguments, trainer)
     if devices is None:
         import torch
 
         devices = max(torch.cuda.device_count(), 1) if trainer.accelerator != "cpu" else 1
-    if not 1 <= devices <= MAX_LOCAL_RANKS:
-        raise QuorankError(f"--devices is {devices}; it must be from 1 to {MAX_LOCAL_RANKS}")
     return (
         call_as(Place(), function, arguments, trainer)
         if devices == 1

@@ -27,8 +27,13 @@ class StageProgress(BaseModel):
     bar: float | None = None
     """The GAUC at the last validation that counted as progress."""
     stale: int = 0
-    decays: int = 0
+    decayed_at: list[int] = []
+    """The steps after which the learning rates fall."""
     finished: bool = False
+
+    @property
+    def decays(self) -> int:
+        return sum(step <= self.step for step in self.decayed_at)
 
     def record(self, metrics: dict[str, float], settings: StageSettings) -> None:
         """Apply early stopping and the learning-rate schedule. With nothing to validate on, the latest is best."""
@@ -37,7 +42,7 @@ class StageProgress(BaseModel):
         if not metrics or self.bar is None or metrics["gauc"] > self.bar + settings.min_gain:
             self.bar, self.stale = metrics.get("gauc"), 0
         else:
-            self.stale, self.decays = self.stale + 1, self.decays + 1
+            self.stale, self.decayed_at = self.stale + 1, [*self.decayed_at, self.step]
         self.finished = self.stale >= settings.patience or self.step >= self.max_steps
 
 

@@ -19,8 +19,9 @@ from ..modules.embeddings.placement import INSTALL_TORCHREC, has_torchrec
 from .building import require_fbgemm
 from .checkpoints import State, read_state
 from .launch import launch
+from .lock import locked
 from .progress import checkpoint_name, list_checkpoints
-from .run import Run, locked
+from .run_planning import plan_run
 from .settings import TrainerSettings, settings_from
 from .training.stages import train_stages
 from .world import World
@@ -118,7 +119,7 @@ class _Suite:
         folder = self.folder / placement
         if self.world.rank == 0:
             with locked(folder):
-                Run.plan(
+                plan_run(
                     self.folder / "data", folder, settings_from(_SETTINGS | {"embedding.placement": placement})
                 ).write()
         self.world.gather(None)

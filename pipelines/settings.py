@@ -38,12 +38,10 @@ class StageSettings(Section):
 
 
 class BaseSettings(StageSettings):
-    @field_validator("max_epochs")
-    @classmethod
-    def _trains(cls, epochs: int) -> int:
-        if epochs == 0:
-            raise ValueError("must be at least 1; adapter.schedule joint trains without a first stage")
-        return epochs
+    max_epochs: NonNegativeInt = 100
+    """Early stopping usually ends the stage sooner. 0, with --init, keeps the earlier base as it is."""
+    train_on: Literal["auto", "events", "requests"] = "auto"
+    """auto is the logged requests if the data has any, and otherwise events among sampled negatives."""
 
 
 class AdapterSettings(StageSettings, AdapterShape):

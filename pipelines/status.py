@@ -5,8 +5,9 @@ from pathlib import Path
 
 from ..slurm.jobs import recorded_jobs, state_of
 from .history import read_history
+from .lock import lock_holder
 from .progress import list_checkpoints
-from .run import SLURM_FOLDER, Run, RunManifest, lock_holder
+from .run import SLURM_FOLDER, Run, RunManifest
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,9 @@ from ..slurm.settings import Resources
 from ..slurm.submit import Job, submit_chain
 from .cli.parser import options_of, parse, training_settings
 from .exported import ExportManifest
-from .run import SLURM_FOLDER, Run, lock_holder
+from .lock import lock_holder
+from .run import SLURM_FOLDER, Run
+from .run_planning import plan_run
 
 _OTHER_LOGS = Path("quorank-jobs")
 
@@ -33,11 +35,11 @@ def submit(arguments: Sequence[str], resources: Resources | None = None, dry_run
         return _submit_training(command, arguments, resources, dry_run)
     logs = _OTHER_LOGS.resolve()
     if command.command == "prepare":
-        from ..data.prepare.log import Preparation
+        from ..data.prepare.inputs import Inputs
         from ..data.prepare.settings import PrepareSettings
 
         require_unused(command.out)
-        Preparation(command.log, options_of(PrepareSettings, command))
+        Inputs(command.log, options_of(PrepareSettings, command))
         resources = resources.model_copy(update={"nodes": 1, "gpus_per_node": 0})
     elif command.command == "evaluate":
         run = Run.open(command.run)
@@ -52,7 +54,7 @@ def submit(arguments: Sequence[str], resources: Resources | None = None, dry_run
 
 
 def _submit_training(command: Namespace, arguments: list[str], resources: Resources, dry_run: bool) -> list[Job]:
-    run = Run.plan(command.data, command.out, training_settings(command))
+    run = plan_run(command.data, command.out, training_settings(command), command.init, command.refit)
     logs = run.folder / SLURM_FOLDER
     if holder := lock_holder(run.folder):
         raise QuorankError(f"{command.out} is being trained by {holder}; wait for it, or choose another --out")

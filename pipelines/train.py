@@ -7,12 +7,14 @@ from typing import Any
 
 from ..data.assignment import RESERVED_OWN_ROWS
 from ..data.fields import ITEM
-from ..slurm.environment import external_place, is_first_process
+from ..slurm.environment import is_first_process
 from ..slurm.jobs import current_job, record_job
 from ..slurm.signals import Interrupted, deferring_signals
-from .launch import launch
+from .launch import check_devices, launch
+from .lock import locked
 from .progress import damage, list_checkpoints
-from .run import SLURM_FOLDER, Run, locked
+from .run import SLURM_FOLDER, Run
+from .run_planning import plan_run
 from .settings import Settings, Stage
 
 
@@ -22,19 +24,24 @@ def train(
     settings: Settings | None = None,
     devices: int | None = None,
     stage: Stage | None = None,
+    init: str | Path | None = None,
+    refit: str | Path | None = None,
 ) -> dict[str, Any]:
     """Train both stages, or only `stage`, and return the content of `metrics.json`.
 
     `devices` is the number of ranks on this node: by default one for each GPU, or one on a CPU. On SIGUSR1, SIGTERM
     or Ctrl-C this saves and raises `Interrupted`; the same call then resumes.
+
+    `init` is a run whose base model to start from. `refit` is a finished run whose settings and schedule to repeat on
+    data with nothing held out.
     """
     with deferring_signals():
-        external_place(devices)
+        check_devices(devices)
         first, settings = is_first_process(), settings or Settings()
-        run = Run.plan(data, out, settings)
+        run = plan_run(data, out, settings, init, refit)
         with locked(run.folder) if first else nullcontext():
             # Another job may have moved the run on before we had the lock.
-            run = Run.plan(data, out, settings)
+            run = plan_run(data, out, settings, init, refit)
             stages, progress = run.stages(stage), run.progress()
             if progress.finished(*stages) and _intact(run):
                 if first:

@@ -113,20 +113,23 @@ def ids_of(data, owner):
 
 def sequences(data):
     """Every user's events, in their own ids."""
-    users, items = ids_of(data, "user"), ids_of(data, "item")
-    rows = pq.read_table(data.folder / "train").to_pylist()
-    return {users[row["user"]]: [items[index] for index in row["items"]] for row in rows}
+    users, items, result = ids_of(data, "user"), ids_of(data, "item"), {}
+    for row in pq.ParquetFile(data.folder / "log.parquet").read().to_pylist():
+        if row.get("request") is None:
+            result.setdefault(users[row["user"]], []).append(items[row["item"]])
+    return result
 
 
 def held_out_requests(data, split="test"):
-    """A held-out split as a user's own file would have it."""
+    """A split's requests, as a user's own file would have them."""
     users, items = ids_of(data, "user"), ids_of(data, "item")
     return [
         {
             "user_id": users[row["user"]],
-            "history": [items[index] for index in row["items"]],
-            "candidates": [items[index] for index in row["candidates"]],
-            "labels": row["labels"],
+            "history": [items[index] for index in row["items"][:end]],
+            "candidates": [items[index] for index in candidates],
+            "labels": labels,
         }
         for row in pq.read_table(data.folder / split).to_pylist()
+        for end, candidates, labels in zip(row["ends"], row["candidates"], row["labels"], strict=True)
     ]

@@ -5,7 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from helpers import prepared
-from quorank.data.blocks import EventOrder, training_events
+from quorank.data.blocks import EventOrder
 from quorank.data.dataset import Dataset
 from quorank.data.epoch import EpochPlan
 from quorank.data.pools import Pools
@@ -64,7 +64,7 @@ def test_a_history_is_the_events_just_before_its_target(numbered, order):
     events = {}
     for block in range(len(numbered.sizes("train").rows)):
         table = numbered.read_block("train", block)
-        events |= dict(zip(table["user"].to_pylist(), training_events(table).to_arrow().to_pylist(), strict=True))
+        events |= dict(zip(table["user"].to_pylist(), table["items"].to_pylist(), strict=True))
     requests = [request for batch in epoch(numbered, order, 0) for request in batch]
     assert len(requests) == (2 * 401 if order.per_user else 10_007)
     for user, history, candidates in requests:
@@ -111,8 +111,9 @@ def test_a_rank_reads_about_its_share_of_the_bytes(tmp_path, ranks, most):
 
 
 def test_blocks_of_very_unequal_size_and_one_row_on_two_ranks(tmp_path):
+    items = np.append(np.arange(1000) % 2, [2, 3, 4])
     users = np.repeat([1, 2, 3], [1000, 2, 1])
-    data = prepared(tmp_path, {"user_id": users, "item_id": np.arange(1003), "timestamp": np.arange(1003)})
+    data = prepared(tmp_path, {"user_id": users, "item_id": items, "timestamp": np.arange(1003)})
     assert sum(map(len, epoch(data, EventOrder(8, True), 0, ranks=3))) == 997 + 1
     streams = [held_out_stream(data, "test", 8, 64, rank=rank, ranks=2) for rank in range(2)]
     assert [stream.steps_per_epoch for stream in streams] == [1, 1]
@@ -136,7 +137,8 @@ def test_identical_rows_get_different_negatives_on_every_rank_and_epoch(tmp_path
     data = prepared(tmp_path, {"user_id": users, "item_id": items, "timestamp": np.arange(len(users))})
     epochs = [epoch(data, EventOrder(8), number, ranks=2, workers=2) for number in (0, 1, 0)]
     assert epochs[0] == epochs[2]
-    drawn = [c for batches in epochs[:2] for batch in batches for _, _, c in batch if c[1] > 0]
+    (second,) = data.catalogue.vocabulary("item").encode(pa.array(["1"], pa.large_string()))
+    drawn = [c for batches in epochs[:2] for batch in batches for _, _, c in batch if c[0] == second]
     assert len(set(drawn)) == len(drawn) == 1200
 
 

@@ -13,6 +13,7 @@ from quorank.data.stream import training_stream
 from quorank.modules.adapter import Adapter
 from quorank.modules.embeddings.tables import ReplicatedTables, Tables
 from quorank.modules.encoders.base import CausalEncoder, History, encoder_class
+from quorank.modules.encoders.gru import GRU
 from quorank.modules.model import RankingModel, summed_loss
 from quorank.modules.ops import Dropout
 from quorank.modules.settings import ENCODERS, ENCODERS_WITH_USER_ID, ModelSettings
@@ -144,3 +145,18 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
     kept = Dropout(0.25)(torch.ones(50_001, 8))
     torch.testing.assert_close((kept == 0).float().mean(0), torch.full((8,), 0.25), atol=0.01, rtol=0)
     assert kept.mean().item() == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize("scale", [0.01, 1, 100])
+def test_the_cpu_recurrence_equals_torchs(scale):
+    torch.manual_seed(0)
+    gru, lengths = GRU(8, 20), torch.tensor([30, 7, 30, 1])
+    history = History((scale * torch.randn(4, 30, 8)).requires_grad_(), lengths, None, None)
+    weights = torch.randn(4, 30, 20) * (history.positions < lengths[:, None])[..., None]
+    results = []
+    for states in (gru.states(history), gru(history.vectors)[0]):
+        results.append(
+            [states * weights, *torch.autograd.grad((states * weights).sum(), [history.vectors, *gru.parameters()])]
+        )
+    for ours, theirs in zip(*results, strict=True):
+        torch.testing.assert_close(ours, theirs, atol=2e-5 * theirs.abs().max().item(), rtol=0)

@@ -29,8 +29,9 @@ from quorank.pipelines.checkpoints import read_state
 from quorank.pipelines.evaluate import evaluate
 from quorank.pipelines.history import read_history
 from quorank.pipelines.launch import launch
+from quorank.pipelines.lock import locked
 from quorank.pipelines.progress import list_checkpoints
-from quorank.pipelines.run import Run, locked
+from quorank.pipelines.run_planning import plan_run
 from quorank.pipelines.settings import TrainerSettings
 from quorank.pipelines.train import train
 
@@ -56,7 +57,7 @@ CASES = {
 
 def planned(data, folder, overrides):
     with locked(folder):
-        Run.plan(data.folder, folder, small(QUIET | overrides)).write()
+        plan_run(data.folder, folder, small(QUIET | overrides)).write()
     return folder
 
 

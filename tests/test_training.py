@@ -15,8 +15,9 @@ from quorank.modules.settings import ENCODERS
 from quorank.pipelines.checkpoints import read_state
 from quorank.pipelines.evaluate import evaluate
 from quorank.pipelines.history import read_history
+from quorank.pipelines.lock import locked
 from quorank.pipelines.progress import CheckpointManifest, StageProgress, list_checkpoints
-from quorank.pipelines.run import Run, locked
+from quorank.pipelines.run import Run
 from quorank.pipelines.settings import Settings, StageSettings, settings_from
 from quorank.pipelines.status import status
 from quorank.pipelines.train import train

@@ -2,17 +2,20 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
 from typing import get_args
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from ..catalogue import Catalogue
+from ..dataset import Dataset
 from ..errors import QuorankError
 from ..fields import Field, Kind, Owner, is_list, labels_of, numbers_of
 from ..source import Source
-from ..vocabulary import Column, Vocabulary, as_text
+from ..vocabulary import UNKNOWN, Column, Vocabulary, as_text
 
 _BUCKETS = 32
 _KINDS = [kind for kind in get_args(Kind) if kind != "id"]
@@ -31,6 +34,10 @@ class Feature:
     def parse(cls, owner: Owner, spec: str) -> "Feature":
         column, _, kind = spec.rpartition(":")
         return cls(owner, column, kind) if kind in _KINDS else cls(owner, spec)
+
+    @classmethod
+    def of(cls, field: Field) -> "Feature":
+        return cls(field.owner, field.column, field.kind)
 
     @property
     def name(self) -> str:
@@ -63,68 +70,110 @@ def _quantiles(values: np.ndarray, weights: np.ndarray) -> tuple[float, ...]:
     )
 
 
-def add_field(catalogue: Catalogue, feature: Feature, values: Column, events: np.ndarray, separator: str) -> str:
-    """Add a field whose cell `i` has `events[i]` training events. Return a line for the report."""
-    if feature.name in catalogue.fields:
-        raise QuorankError(f"two {feature.owner} columns are both named like {feature.column!r}; use or keep only one")
-    kind = feature.kind or _infer_kind(values, separator)
-    field = Field(name=feature.name, owner=feature.owner, kind=kind, column=feature.column, separator=separator)
-    if kind == "numeric":
-        weights = events if feature.owner == "context" else np.minimum(events, 1)
-        field = field.model_copy(
-            update={"edges": _quantiles(numbers_of(values, f"column {feature.column!r}"), weights)}
-        )
+@dataclass(frozen=True)
+class FieldMaker:
+    catalogue: Catalogue
+    separator: str
+    earlier: Catalogue | None
+    """A field that it has keeps its kind, buckets and indices."""
+
+    def add(self, feature: Feature, values: Column, events: np.ndarray) -> str:
+        """Add a field whose cell `i` has `events[i]` training events. Return a line for the report."""
+        name, label = feature.name, f"{feature.owner} column {feature.column!r}"
+        if name in self.catalogue.fields:
+            raise QuorankError(f"two {feature.owner} columns are named like {feature.column!r}; use only one")
+        earlier = self.earlier if self.earlier and name in self.earlier.fields else None
+        field = earlier.fields[name] if earlier else self._fit(feature, values, events)
         vocabulary, size = None, len(field.edges) + 2
-    else:
-        tokens = field.tokens(values)[0].drop_null()
-        vocabulary = Vocabulary.of(pc.unique(tokens).sort())
-        size = len(vocabulary.ids) + 1
-        if not feature.asked_for and (size == 1 or size > max(len(tokens) / 2, _BUCKETS)):
-            return f"{feature.owner} column {feature.column!r} is not used: its values are hardly ever shared"
-    cells = field.encode(values, vocabulary)
-    counts = np.bincount(cells.values, events[cells.row_of_value], minlength=size)
-    catalogue.add(field, counts, vocabulary, None if feature.owner == "context" else cells)
-    return f"{feature.owner} column {feature.column!r}: {kind}, {size - 1:,} values"
+        if field.kind != "numeric":
+            tokens = field.tokens(values)[0].drop_null()
+            vocabulary = (earlier.vocabulary(name) if earlier else Vocabulary.empty()).extended(tokens)
+            size = len(vocabulary.ids) + 1
+            if not feature.asked_for and (size == 1 or size > max(len(tokens) / 2, _BUCKETS)):
+                return f"{label} is not used: its values are hardly ever shared"
+        cells = field.encode(values, vocabulary)
+        counts = np.bincount(cells.values, events[cells.row_of_value], minlength=size)
+        self.catalogue.add(field, counts, vocabulary, None if feature.owner == "context" else cells)
+        return f"{label}: {field.kind}, {size - 1:,} values"
+
+    def _fit(self, feature: Feature, values: Column, events: np.ndarray) -> Field:
+        kind, edges = feature.kind or _infer_kind(values, self.separator), ()
+        if kind == "numeric":
+            weights = events if feature.owner == "context" else np.minimum(events, 1)
+            edges = _quantiles(numbers_of(values, f"column {feature.column!r}"), weights)
+        return Field(
+            name=feature.name,
+            owner=feature.owner,
+            kind=kind,
+            column=feature.column,
+            edges=edges,
+            separator=self.separator,
+        )
 
 
+def by_index(values: Column, indices: np.ndarray, size: int) -> Column:
+    """Put each value at its index, a later one over an earlier one, and nulls elsewhere."""
+    row_of = np.full(size, -1)
+    row_of[indices] = np.arange(len(indices))
+    row_of[UNKNOWN] = -1
+    return values.take(pa.array(row_of, mask=row_of < 0))
+
+
+@dataclass(frozen=True)
 class AttributeFile:
-    """A file with one row for each item, or for each user."""
+    """A row for each item, or for each user. Prepared data keeps a copy, for a later --append."""
 
-    def __init__(self, source: Source, id_column: str, features: list[Feature]) -> None:
-        self._location = source.location
-        self.features = features
-        self._table = source.read([id_column, *(feature.column for feature in features)])
-        self.ids = as_text(self._table[id_column], f"{source.location}: column {id_column!r}")
+    label: str
+    features: list[Feature]
+    table: pa.Table
+    """The column `id`, and one for each feature under its field's name."""
 
-    def add_fields(self, catalogue: Catalogue, owner: str, separator: str) -> list[str]:
-        counts = catalogue.counts(owner)
-        indices = catalogue.vocabulary(owner).encode(self.ids)
-        described = np.count_nonzero(counts[np.unique(indices)])
-        if described == 0:
-            example = self.ids[0] if len(self.ids) else "it has no rows"
-            raise QuorankError(
-                f"{self._location} describes no {owner} of the log; are its ids ({example}) spelled the same?"
-            )
-        row_of = np.full(len(counts), -1)
-        row_of[indices] = np.arange(len(indices))
-        row_of[0] = -1
-        notes = [
-            f"{self._location} describes {described:,} of {np.count_nonzero(counts):,} {owner}s with training events"
-        ]
-        for feature in self.features:
-            column = self._table[feature.column]
-            self._check_repeats(feature, column, indices, row_of)
-            notes.append(
-                add_field(catalogue, feature, column.take(pa.array(row_of, mask=row_of < 0)), counts, separator)
-            )
+    @classmethod
+    def read(cls, source: Source, key: str, features: list[Feature], stored: "AttributeFile | None") -> "AttributeFile":
+        read = source.read([key, *(feature.column for feature in features)])
+        ids = as_text(read[key], f"{source.location}: column {key!r}")
+        table = pa.table({"id": ids, **{feature.name: read[feature.column] for feature in features}})
+        table = table.filter(table["id"].is_valid())
+        _check_repeats(source.location, table, features)
+        if stored is not None:
+            try:
+                table = pa.concat_tables([stored.table, table.cast(stored.table.schema)])
+            except pa.ArrowException as error:
+                raise QuorankError(
+                    f"{source.location} does not have the earlier file's column types: {error}"
+                ) from error
+        return cls(PurePosixPath(source.location).name, features, table)
+
+    @classmethod
+    def stored(cls, data: Dataset, owner: Owner) -> "AttributeFile | None":
+        if not (data.folder / f"{owner}s.parquet").exists():
+            return None
+        table = pq.ParquetFile(data.folder / f"{owner}s.parquet").read()
+        return cls(
+            f"the earlier {owner} file", [Feature.of(data.catalogue.fields[n]) for n in table.column_names[1:]], table
+        )
+
+    def add_fields(self, maker: FieldMaker, owner: Owner, folder: Path) -> list[str]:
+        counts, ids = maker.catalogue.counts(owner), self.table["id"]
+        indices = maker.catalogue.vocabulary(owner).encode(ids)
+        described, trained = np.count_nonzero(counts[np.unique(indices)]), np.count_nonzero(counts)
+        if trained and not described:
+            example = f"are its ids, such as {ids[0]}, spelled the same?" if len(ids) else "it has no rows"
+            raise QuorankError(f"{self.label} describes no {owner} of the log; {example}")
+        notes = [f"{self.label} describes {described:,} of the {trained:,} {owner}s with training events"]
+        notes += [maker.add(f, by_index(self.table[f.name], indices, len(counts)), counts) for f in self.features]
+        latest = len(indices) - 1 - np.unique(indices[::-1], return_index=True)[1]
+        used = [name for name in self.table.column_names if name in ("id", *maker.catalogue.fields)]
+        pq.write_table(self.table.select(used).take(latest), folder / f"{owner}s.parquet", compression="zstd")
         return notes
 
-    def _check_repeats(self, feature: Feature, column: Column, indices: np.ndarray, row_of: np.ndarray) -> None:
-        repeats = np.flatnonzero((row_of[indices] != np.arange(len(indices))) & (indices > 0))
-        kept = column.take(row_of[indices[repeats]]).to_pylist()
-        for row, one, other in zip(repeats, column.take(repeats).to_pylist(), kept, strict=True):
-            if repr(one) != repr(other):
-                raise QuorankError(
-                    f"{self._location} gives {feature.owner} {self.ids[row]} two values of {feature.column!r}, "
-                    f"{one!r} and {other!r}; keep one row for each {feature.owner}"
-                )
+
+def _check_repeats(location: str, table: pa.Table, features: list[Feature]) -> None:
+    first = np.asarray(pc.index_in(table["id"], table["id"].combine_chunks()))
+    repeats = np.flatnonzero(first != np.arange(len(table)))
+    for one, other in zip(table.take(first[repeats]).to_pylist(), table.take(repeats).to_pylist(), strict=True):
+        for feature in (feature for feature in features if repr(one[feature.name]) != repr(other[feature.name])):
+            raise QuorankError(
+                f"{location} gives {feature.owner} {one['id']} two values of {feature.column!r}, "
+                f"{one[feature.name]!r} and {other[feature.name]!r}; keep one row for each {feature.owner}"
+            )

@@ -1,6 +1,7 @@
 """The options of `quorank prepare`."""
 
 from pathlib import Path
+from typing import Literal
 
 from pydantic import Field, PositiveInt
 
@@ -12,12 +13,38 @@ class PrepareSettings(TextFormat):
     """A file with a row per item: its categories and other attributes."""
     users: str | None = None
     """A file with a row per user: their attributes."""
+    requests: str | None = None
+    """A file of logged requests: lists of `candidates` and `labels`, or with --group a row per impression."""
+    group: str | None = None
+    """The column of that file which tells a user's requests apart."""
+    label: str | None = None
+    """Its column of 0s and 1s. By default `labels`, or `label` with --group."""
+    append: Path | None = None
+    """Prepared data to add these files to. It is left as it is, and lends its options and indices."""
     user: str = "user_id"
     """The user id column."""
     item: str = "item_id"
     """The item id column."""
     time: str = "timestamp"
     """The time column: numbers, timestamps or text."""
+    item_key: str | None = None
+    """The id column of the item file, if it is not named as in the log."""
+    user_key: str | None = None
+    """The same for the user file."""
+    columns: tuple[str, ...] = ()
+    """Names for the columns of a log that has no header."""
+    item_columns: tuple[str, ...] = ()
+    """The same for the item file."""
+    user_columns: tuple[str, ...] = ()
+    """The same for the user file."""
+    where: tuple[str, ...] = ()
+    """Keep only the log's rows that meet a condition, such as 'rating >= 4'. May be repeated."""
+    split: Literal["auto", "last", "time", "none"] = "auto"
+    """last holds out each user's last two targets, and time the latest of all. auto is last, or time for logged requests."""
+    validation_from: str | None = None
+    """The time at which validation begins. By default the last 20% is held out, half for each split."""
+    test_from: str | None = None
+    """The time at which the test split begins."""
     category: str | None = None
     """The category column of the item file, or else of the log. By default `categories`, if there is one."""
     item_features: tuple[str, ...] | None = None
@@ -25,7 +52,7 @@ class PrepareSettings(TextFormat):
     user_features: tuple[str, ...] | None = None
     """The same for the user file."""
     context: tuple[str, ...] = ()
-    """The same for the log: what is known at request time, such as the device. By default none."""
+    """The same for the log, or for logged requests: what is known at request time, such as the device. By default none."""
     time_format: str | None = None
     """A strptime format such as %d/%m/%Y, for dates that could be read in two ways."""
     negatives: PositiveInt = Field(19, le=MAX_NEGATIVES)

@@ -1,14 +1,19 @@
-"""Cut sorted events into blocks of whole users, drop duplicates, and hold out each user's last two events."""
+"""Cut sorted rows into blocks of whole users, drop what cannot be used, and mark what is held out."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
+from ..errors import QuorankError
 from ..jagged import offsets_of
 
 TRAIN, VALIDATION, TEST = range(3)
+EVENT = -1
+"""The request number of a row that is an event."""
+MAX_LOGGED_CANDIDATES = 10_000
 _MIN_BLOCKS = 128
 _BLOCK_EVENTS = (256, 65_536)
 
@@ -18,20 +23,27 @@ def block_size(events: int) -> int:
     return int(np.clip(events // _MIN_BLOCKS, *_BLOCK_EVENTS))
 
 
-def run_lengths(sorted_values: np.ndarray) -> np.ndarray:
-    return np.diff(np.flatnonzero(np.diff(sorted_values, prepend=-1)), append=len(sorted_values))
+def run_lengths(values: np.ndarray) -> np.ndarray:
+    """The lengths of the runs of equal, non-negative values."""
+    return np.diff(np.flatnonzero(np.diff(values, prepend=-1)), append=len(values))
+
+
+def request_numbers(block: pa.Table) -> np.ndarray:
+    logged = "request" in block.column_names
+    return np.asarray(block["request"].fill_null(EVENT)) if logged else np.full(len(block), EVENT)
 
 
 def whole_users(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.Table]:
-    """Each block ends with the user whose events bring it to `size`."""
+    """Each block ends with the user whose rows bring it to `size`."""
     held: list[pa.RecordBatch] = []
     room, closing_user = size, None
     for batch in batches:
         while len(batch):
-            users = np.asarray(batch["user"])
-            if closing_user is None and room <= len(users):
-                closing_user = users[room - 1]
-            cut = len(users) if closing_user is None else int(users.searchsorted(closing_user, side="right"))
+            users, full_at = np.asarray(batch["user"]), max(room - 1, 0)
+            if closing_user is None and full_at < len(users):
+                closing_user = users[full_at]
+            others = np.flatnonzero(users[full_at:] != closing_user)
+            cut = full_at + int(others[0]) if len(others) else len(users)
             held.append(batch.slice(0, cut))
             batch, room = batch.slice(cut), room - cut
             if len(batch):
@@ -47,33 +59,72 @@ class Splitter:
 
     item_counts: np.ndarray
     user_counts: np.ndarray
+    dropped: Counter[str]
+    cutoffs: list[float] | None
+    """The times at which validation and test begin. None holds out each user's last two targets."""
+    rows: int = 0
     events: int = 0
     users: int = 0
-    duplicates: int = 0
     ties: int = 0
     repeats: int = 0
 
     def __call__(self, block: pa.Table) -> pa.Table:
         block = self._without_duplicates(block)
+        logged = "request" in block.column_names
+        if logged:
+            block = self._with_usable_requests(block)
         user, item, time = (np.asarray(block[name]) for name in ("user", "item", "time"))
-        lengths = run_lengths(user)
-        later_events = np.repeat(offsets_of(lengths)[1:], lengths) - 1 - np.arange(len(user))
-        split = np.where(np.repeat(lengths, lengths) > TEST, np.maximum(TEST - later_events, TRAIN), TRAIN)
+        request = request_numbers(block)
+        event = request == EVENT
+        if self.cutoffs is not None:
+            split = np.searchsorted(self.cutoffs, time, side="right")
+        else:
+            split = _last_two(user, request == self.rows + np.arange(len(block)) if logged else event)
 
-        np.add.at(self.item_counts, item[split == TRAIN], 1)
-        np.add.at(self.user_counts, user[split == TRAIN], 1)
-        self.events += len(user)
-        self.users += len(lengths)
-        self.ties += int(np.count_nonzero((user[1:] == user[:-1]) & (time[1:] == time[:-1])))
+        np.add.at(self.item_counts, item[event & (split == TRAIN)], 1)
+        np.add.at(self.user_counts, user[event & (split == TRAIN)], 1)
+        self.rows += len(block)
+        self.events += int(event.sum())
+        self.users += len(run_lengths(user))
+        self.ties += int(np.count_nonzero((np.diff(user[event]) == 0) & (np.diff(time[event]) == 0)))
         return block.append_column("split", pa.array(split.astype(np.int8)))
 
     def _without_duplicates(self, block: pa.Table) -> pa.Table:
         """An event logged twice would put a held-out answer into its own history."""
+        events = np.flatnonzero(request_numbers(block) == EVENT)
         pair = (np.asarray(block["user"]).astype(np.int64) << 32) + np.asarray(block["item"])
-        order = np.argsort(pair, kind="stable")
-        time = np.asarray(block["time"])[order]
+        order = events[np.argsort(pair[events], kind="stable")]
         again = np.diff(pair[order]) == 0
-        duplicate = order[1:][again & (time[1:] == time[:-1])]
-        self.duplicates += len(duplicate)
+        duplicate = order[1:][again & (np.diff(np.asarray(block["time"])[order]) == 0)]
+        self.dropped["the user, item and time of an earlier row"] += len(duplicate)
         self.repeats += int(again.sum()) - len(duplicate)
         return block.take(np.delete(np.arange(len(block)), duplicate)) if len(duplicate) else block
+
+    def _with_usable_requests(self, block: pa.Table) -> pa.Table:
+        """Also renumbers each request by the place of its first row in the clean log."""
+        request = request_numbers(block)
+        shown = np.flatnonzero(request != EVENT)
+        sizes = run_lengths(request[shown])
+        if sizes.max(initial=0) > MAX_LOGGED_CANDIDATES:
+            raise QuorankError(
+                f"a logged request has {sizes.max():,} candidates; the limit is {MAX_LOGGED_CANDIDATES:,}. Is --group right?"
+            )
+        positives = np.diff(offsets_of(np.asarray(block["label"].fill_null(0))[shown])[offsets_of(sizes)])
+        self.dropped["a request with no positive"] += int(sizes[positives == 0].sum())
+        self.dropped["a request with no negative"] += int(sizes[positives == sizes].sum())
+        usable = (positives > 0) & (positives < sizes)
+        kept = np.delete(np.arange(len(block)), shown[np.repeat(~usable, sizes)])
+
+        request, sizes = request[kept], sizes[usable]
+        shown = np.flatnonzero(request != EVENT)
+        request[shown] = self.rows + np.repeat(shown[offsets_of(sizes)[:-1]], sizes)
+        place = block.column_names.index("request")
+        return block.take(kept).set_column(place, "request", pa.array(request, mask=request == EVENT))
+
+
+def _last_two(user: np.ndarray, opens_target: np.ndarray) -> np.ndarray:
+    """From a user's last target but one on, rows are validation, and from the last on test, if there are three."""
+    lengths, opened = run_lengths(user), offsets_of(opens_target)
+    at_user = opened[offsets_of(lengths)]
+    later_targets = np.repeat(at_user[1:], lengths) - opened[1:]
+    return np.where(np.repeat(np.diff(at_user), lengths) > TEST, np.maximum(TEST - later_targets, TRAIN), TRAIN)

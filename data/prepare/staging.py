@@ -1,100 +1,167 @@
-"""Stage a log in DuckDB, number its ids, and stream it back sorted by user and time."""
+"""Stage rows in DuckDB, number their ids, and stream them back sorted by user and time.
 
-from collections.abc import Iterator
+Tables and columns carry our own names, so that users' names never enter SQL.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
+from ..dataset import CLEAN_LOG, Dataset
 from ..errors import QuorankError
-from ..source import Source
 from ..vocabulary import Column, Vocabulary, as_text
-from .settings import PrepareSettings
-from .times import time_expression
+from .inputs import Rows, stream
+from .times import Clock, read_clock
 
 _FETCH_ROWS = 1 << 18
+_QUANTILE_SAMPLE = 1_000_000
+# One-to-one on 32-bit numbers, and scatters neighbours, so that every block is a fair sample of users.
+_SHUFFLED_USER = '(("user"::BIGINT * 2654435761) % 4294967296)::UINTEGER'
 
 
 def connect(scratch: Path, memory_limit: int) -> duckdb.DuckDBPyConnection:
-    db = duckdb.connect(
-        scratch / "staging.duckdb",
-        config={
-            "memory_limit": f"{memory_limit}B",
-            "autoinstall_known_extensions": False,
-            "preserve_insertion_order": False,
-        },
-    )
+    config = {
+        "memory_limit": f"{memory_limit}B",
+        "autoinstall_known_extensions": False,
+        "preserve_insertion_order": False,
+    }
+    db = duckdb.connect(scratch / "staging.duckdb", config=config)
     db.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
     return db
 
 
-class StagedLog:
-    """Table `raw` holds the log as read, under our own column names: users' names never enter SQL."""
+def parquet_view(db: duckdb.DuckDBPyConnection, name: str, path: Path) -> None:
+    # DuckDB would take these characters of a folder's name for a glob.
+    literal = "".join(f"[{c}]" if c in "[*?" else c for c in str(path))
+    db.read_parquet(literal, file_row_number=True, hive_partitioning=False).create_view(name)
 
-    def __init__(
-        self, db: duckdb.DuckDBPyConnection, log: Source, settings: PrepareSettings, extras: dict[str, str]
-    ) -> None:
-        """`extras` maps our names for further columns to the user's."""
-        self._db, self._extras = db, list(extras)
-        self._columns = {"user": settings.user, "item": settings.item, "time": settings.time, **extras}
-        self._location = log.location
-        self._load(log)
-        if self.rows_read == 0:
-            raise QuorankError(f"{log.location} has no rows")
-        self._time = time_expression(db, self._what("time"), settings.time_format)
 
-    def _what(self, role: str) -> str:
-        return f"{self._location}: column {self._columns[role]!r}"
+class Staging:
+    def __init__(self, db: duckdb.DuckDBPyConnection, earlier: Dataset | None) -> None:
+        self._db = db
+        self._tables: dict[str, tuple[Rows, Clock]] = {}
+        self._selects: list[str] = []
+        self.dropped: Counter[str] = Counter()
+        self.rows_read = self.rows = 0
+        self.dates: bool | None = None
+        """Whether times are dates, held as microseconds, and not plain numbers."""
+        self._latest: tuple[float, str] | None = None
+        if earlier is not None:
+            parquet_view(db, "earlier", earlier.folder / CLEAN_LOG)
+            self.rows = pq.read_metadata(earlier.folder / CLEAN_LOG).num_rows
+            self._selects.append("SELECT * EXCLUDE (split, file_row_number), file_row_number AS row FROM earlier")
+            self._check_clock(Clock("time", earlier.manifest.dates), "earlier", str(earlier.folder))
+        self._earlier_requests = earlier is not None and earlier.manifest.logged
 
-    def _load(self, log: Source) -> None:
-        self.rows_read = 0
+    def load(self, table: str, rows: Rows, time_format: str | None) -> None:
         failures: list[QuorankError] = []
-        stored = log.schema(list(self._columns.values()))
-        schema = pa.schema(
-            [*((ours, stored.field(name).type) for ours, name in self._columns.items()), ("row", pa.int64())]
-        )
+        batches, first_row = stream(rows, self.dropped), self.rows
+        schema = next(batches)[1].schema.append(pa.field("row", pa.int64()))
 
         def numbered() -> Iterator[pa.RecordBatch]:
             try:
-                for batch in log.batches(stored.names):
-                    row = np.arange(self.rows_read, self.rows_read + len(batch))
-                    self.rows_read += len(batch)
-                    yield pa.record_batch([*(batch[name] for name in self._columns.values()), row], schema=schema)
+                for read, batch in batches:
+                    self.rows_read, self.rows = self.rows_read + read, self.rows + len(batch)
+                    yield batch.append_column("row", pa.array(np.arange(self.rows - len(batch), self.rows)))
             except QuorankError as error:  # DuckDB would bury it in an error of its own.
                 failures.append(error)
 
         self._db.register("incoming", pa.RecordBatchReader.from_batches(schema, numbered()))
-        self._db.execute("CREATE TABLE raw AS FROM incoming")
+        self._db.execute(f"CREATE TABLE {table} AS FROM incoming")
         if failures:
             raise failures[0]
+        if self.rows == first_row:
+            reasons = "".join(f": {count:,} with {reason}" for reason, count in (+self.dropped).items())
+            raise QuorankError(f"{rows.source.location} has no rows{reasons}")
+        clock = read_clock(self._db, table, self._what(rows, "time"), time_format)
+        self._check_clock(clock, table, rows.source.location)
+        self._tables[table] = rows, clock
 
-    def number_ids(self, role: str, listed: Column | None) -> Vocabulary:
-        """Number the log's ids and the `listed` ones. The order is a hash, which puts users in random blocks."""
-        spellings = self._db.sql(f'SELECT DISTINCT "{role}" FROM raw WHERE "{role}" IS NOT NULL').to_arrow_table()[role]
-        text = as_text(spellings, self._what(role))
-        ids = pa.chunked_array([*text.chunks, *([] if listed is None else listed.chunks)], pa.large_string())
-        self._db.register("ids", pa.table({"id": pc.unique(ids).drop_null()}))
-        vocabulary = Vocabulary.of(self._db.sql("FROM ids ORDER BY hash(id), id").to_arrow_table()["id"])
-        self._db.register("numbers", pa.table({"spelling": spellings, "number": vocabulary.encode(text)}))
-        self._db.execute(f"CREATE TABLE {role}_numbers AS FROM numbers WHERE number > 0")
+    @staticmethod
+    def _what(rows: Rows, role: str) -> str:
+        return f"{rows.source.location}: column {rows.columns[role]!r}"
+
+    def _check_clock(self, clock: Clock, table: str, location: str) -> None:
+        """Seconds beside milliseconds would put all of one file before the other."""
+        latest = abs(self._db.sql(f"SELECT max({clock.sql}) FROM {table}").fetchall()[0][0] or 0)
+        if self._latest is not None:
+            small, large = sorted([latest, self._latest[0]])
+            if clock.dates != self.dates or (large > 1e8 and large > 100 * small):
+                raise QuorankError(f"{location} and {self._latest[1]} give times in different units; use one for both")
+        self.dates, self._latest = clock.dates, (latest, location)
+
+    def number_ids(self, role: str, known: Vocabulary, listed: Column | None) -> Vocabulary:
+        """Extend `known` by the staged ids and the `listed` ones."""
+        spellings, texts = {}, {}
+        for table, (rows, _) in self._tables.items():
+            spellings[table] = self._db.sql(f'SELECT DISTINCT "{role}" FROM {table}').to_arrow_table()[role]
+            texts[table] = as_text(spellings[table], self._what(rows, role))
+        columns = [pa.chunked_array(column) for column in (*texts.values(), listed) if column is not None]
+        vocabulary = known.extended(
+            pa.chunked_array([c for column in columns for c in column.chunks], pa.large_string())
+        )
+        for table in self._tables:
+            self._db.register(
+                "numbers", pa.table({"spelling": spellings[table], "number": vocabulary.encode(texts[table])})
+            )
+            self._db.execute(f"CREATE TABLE {table}_{role} AS FROM numbers WHERE number > 0")
         return vocabulary
 
-    def sorted_events(self, dropped: dict[str, int]) -> Iterator[pa.RecordBatch]:
-        """Yield user, item, time and the extras, with ties in file order. Counts the rows left out in `dropped`."""
-        extras = "".join(f', "{name}"' for name in self._extras)
-        self._db.execute(f"""
-            CREATE VIEW numbered AS SELECT u.number AS user, i.number AS item, {self._time} AS time, row {extras}
-            FROM raw LEFT JOIN user_numbers u ON raw.user = u.spelling LEFT JOIN item_numbers i ON item = i.spelling
-        """)
-        reader = self._db.sql("SELECT * EXCLUDE (row) FROM numbered ORDER BY numbered.user, time, row").to_arrow_reader(
-            _FETCH_ROWS
+    def join(self) -> None:
+        """Put everything in the view `numbered`. The rows of one request share a time and a `request` number."""
+        for table, (_, clock) in self._tables.items():
+            select = f"""
+                SELECT t.* REPLACE (u.number AS "user", i.number AS item, {clock.sql} AS time), {clock.nanoseconds} AS ns
+                FROM {table} t LEFT JOIN {table}_user u ON t."user" = u.spelling LEFT JOIN {table}_item i ON item = i.spelling
+            """
+            if table == "impressions":
+                select = f"""
+                    SELECT * EXCLUDE ("group") REPLACE (min(time) OVER one AS time, 0 AS ns),
+                        CASE WHEN "group" IS NULL THEN -1 ELSE min(row) OVER one END AS request
+                    FROM ({select}) WINDOW one AS (PARTITION BY "user", "group")
+                """
+                if self._earlier_requests:
+                    self._db.execute(f"CREATE TABLE appended AS {select}")
+                    again = """
+                        DELETE FROM appended WHERE EXISTS (SELECT 1 FROM earlier e WHERE e.request IS NOT NULL
+                        AND e."user" = appended."user" AND e.time = appended.time)
+                    """
+                    self.dropped["a request that the earlier data has"] += self._db.execute(again).fetchall()[0][0]
+                    select = "SELECT * FROM appended"
+            self._selects.append(select)
+        self._db.execute("CREATE VIEW numbered AS " + " UNION ALL BY NAME ".join(f"({s})" for s in self._selects))
+
+    def _has(self, column: str) -> bool:
+        return column in self._db.sql("FROM numbered").columns
+
+    def time_quantiles(self, levels: Sequence[float]) -> list[float]:
+        """Of the logged requests if there are any, on a fixed sample."""
+        rows, count = "FROM numbered WHERE time IS NOT NULL" + " AND request = row" * self._has("request"), self.rows
+        if self._has("request"):
+            count = self._db.sql(f"SELECT count(*) {rows}").fetchall()[0][0]
+        sample = f"{rows} AND hash(row) % {count // _QUANTILE_SAMPLE + 1} = 0"
+        return self._db.sql(f"SELECT quantile_disc(time, {list(levels)}) {sample}").fetchall()[0][0] or [0] * len(
+            levels
         )
-        reasons = {"user": "no user id", "item": "no item id", "time": "no readable time"}
-        for batch in reader:
-            for column, reason in reasons.items():
-                if missing := batch[column].null_count:
-                    dropped[reason] = dropped.get(reason, 0) + missing
+
+    def sorted_rows(self) -> Iterator[pa.RecordBatch]:
+        """Ties keep file order, except that a request comes before the events of its own time."""
+        order = ["time", *["request NULLS LAST"] * self._has("request"), *["coalesce(ns, 0)"] * self._has("ns"), "row"]
+        helpers = "row, ns" if self._has("ns") else "row"
+        query = f"SELECT * EXCLUDE ({helpers}) FROM numbered ORDER BY {_SHUFFLED_USER}, {', '.join(order)}"
+        for batch in self._db.sql(query).to_arrow_reader(_FETCH_ROWS):
+            for column, reason in {"user": "no user id", "item": "no item id", "time": "no readable time"}.items():
+                if batch[column].null_count:
+                    self.dropped[reason] += batch[column].null_count
                     batch = batch.filter(batch[column].is_valid())
+            if "request" in batch.column_names:
+                kept = batch.filter(pc.not_equal(batch["request"].fill_null(0), -1))
+                self.dropped["no --group value"] += len(batch) - len(kept)
+                batch = kept
             yield batch

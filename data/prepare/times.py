@@ -1,6 +1,8 @@
 """Choose the SQL that turns a time column into an exactly ordered number."""
 
+import datetime as dt
 import re
+from typing import NamedTuple
 
 import duckdb
 
@@ -15,6 +17,26 @@ _DATES = [
 ]  # fmt: skip
 _CLOCKS = ["", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p", " %H:%M:%S %z", " %H:%M:%S %Z"]
 _TEXT = "trim(time)"
+
+
+class Clock(NamedTuple):
+    sql: str
+    """Gives NULL for a time that is missing or unreadable."""
+    dates: bool
+    """Dates become microseconds since 1970, and numbers stay as they are."""
+    nanoseconds: str = "0"
+    """SQL that orders the events of one microsecond."""
+
+
+def read_cutoff(text: str, dates: bool, option: str) -> float:
+    try:
+        if not dates:
+            return int(text) if text.isdecimal() else float(text)
+        moment = dt.datetime.fromisoformat(text)
+    except ValueError:
+        form = "a date such as 2024-05-31 or 2024-05-31T12:00+02:00" if dates else "a number, as the log's times are"
+        raise QuorankError(f"{option} {text} must be {form}") from None
+    return round(moment.replace(tzinfo=moment.tzinfo or dt.UTC).timestamp() * 1e6)
 
 
 def _literal(text: str) -> str:
@@ -39,25 +61,25 @@ def _readings() -> dict[str, str]:
     return readings
 
 
-def time_expression(db: duckdb.DuckDBPyConnection, what: str, time_format: str | None) -> str:
-    """Return SQL for the column `time` of table `raw`. It gives NULL for a time that is missing or unreadable."""
-    kind = str(db.sql("SELECT time FROM raw").types[0])
+def read_clock(db: duckdb.DuckDBPyConnection, table: str, what: str, time_format: str | None) -> Clock:
+    """Decide how to read the column `time` of a table."""
+    kind = str(db.sql(f"SELECT time FROM {table}").types[0])
     if kind.startswith(("TIMESTAMP", "DATE")):
-        return "epoch_us(time)"
+        return Clock("epoch_us(time)", True, "epoch_ns(time) % 1000" if "_NS" in kind else "0")
     if kind.endswith(("INT", "INTEGER")):
-        return "time::BIGINT"
+        return Clock("time::BIGINT", False)
     if kind.startswith(("DOUBLE", "FLOAT", "DECIMAL")):
-        return "CASE WHEN isfinite(time::DOUBLE) THEN time::DOUBLE END"
+        return Clock("CASE WHEN isfinite(time::DOUBLE) THEN time::DOUBLE END", False)
     if kind != "VARCHAR":
         raise QuorankError(f"{what} has type {kind}; times must be numbers, timestamps or text")
     try:
-        return _for_text(db, what, {time_format: _by_format([time_format])} if time_format else _readings())
+        return _for_text(db, table, what, {time_format: _by_format([time_format])} if time_format else _readings())
     except duckdb.InvalidInputException as error:
         raise QuorankError(f"--time-format {time_format!r}: {str(error).splitlines()[0]}") from error
 
 
-def _for_text(db: duckdb.DuckDBPyConnection, what: str, readings: dict[str, str]) -> str:
-    present = f"(SELECT time FROM raw WHERE {_TEXT} <> '')"
+def _for_text(db: duckdb.DuckDBPyConnection, table: str, what: str, readings: dict[str, str]) -> Clock:
+    present = f"(SELECT time FROM {table} WHERE {_TEXT} <> '')"
 
     def counts(rows: str) -> tuple[int, dict[str, int]]:
         columns = "".join(f", count({sql})" for sql in readings.values())
@@ -81,4 +103,4 @@ def _for_text(db: duckdb.DuckDBPyConnection, what: str, readings: dict[str, str]
             raise QuorankError(
                 f"{what} is ambiguous: {value!r} fits both {best} and {rival}; choose with --time-format"
             )
-    return readings[best]
+    return Clock(readings[best], dates=best not in ("integers", "numbers"))

@@ -20,7 +20,7 @@ from torchrec.distributed.types import ShardingEnv
 from ...data.errors import QuorankError
 from .layout import Table
 from .placement import RESERVED_SHARE, sharding_type
-from .tables import initialise
+from .tables import held_rows, initialise
 
 # Their notices are addressed to TorchRec's own callers, not to ours.
 logging.getLogger("torchrec").setLevel(logging.ERROR)
@@ -79,8 +79,8 @@ class ShardedTables:
             # A rank that holds no shard of a table has no accumulator for it either.
             if key in optimizer:
                 self._state[f"{table.name}.accumulator"] = optimizer[key][f"{table.name}.momentum1"]
-            for shard in weights[key].local_shards():
-                initialise(shard.tensor, table, shard.metadata.shard_offsets[0], seed)
+            for first_row, shard in held_rows(weights[key]):
+                initialise(shard, table, first_row, seed)
 
     def __call__(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """All of a rank's rows travel as one example, so that ranks may ask for different numbers, or none."""

@@ -1,7 +1,7 @@
 """Embedding tables behind one interface. Both placements start alike and train by row-wise Adagrad."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,13 @@ def initialise(weight: Tensor, table: Table, first_row: int, seed: int) -> None:
         )
         low, high = max(start, first_row), min(start + _INIT_ROWS, last_row)
         weight.detach()[low - first_row : high - first_row] = chunk[low - start : high - start]
+
+
+def held_rows(tensor: Any) -> list[tuple[int, Tensor]]:
+    """The parts of a whole or sharded tensor that this rank holds, each with the number of its first row."""
+    if not hasattr(tensor, "local_shards"):
+        return [(0, tensor)]
+    return [(shard.metadata.shard_offsets[0], shard.tensor) for shard in tensor.local_shards()]
 
 
 class TableGroup(Protocol):

@@ -4,14 +4,15 @@ from torch import Tensor, nn
 
 from ..settings import ModelSettings
 from .base import CausalEncoder, History
+from .gru import GRU
 
 
 class GRU4Rec(CausalEncoder):
     def __init__(self, settings: ModelSettings, max_history: int) -> None:
         super().__init__(settings, max_history)
-        self.gru = nn.GRU(settings.dim, settings.hidden, batch_first=True)
+        self.gru = GRU(settings.dim, settings.hidden)
         self.out = nn.Linear(settings.hidden, settings.dim)
 
     def states(self, history: History, last_only: bool) -> Tensor:
-        hidden = self.gru(history.vectors)[0]
+        hidden = self.gru.states(history)
         return self.out(history.at_last(hidden) if last_only else hidden)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from ..ops import Dropout
 from ..settings import ModelSettings
 from .base import CausalEncoder, History
+from .gru import GRU
 
 
 class AttentiveReadout(nn.Module):
@@ -29,8 +30,8 @@ class AttentiveReadout(nn.Module):
 class NARM(CausalEncoder):
     def __init__(self, settings: ModelSettings, max_history: int) -> None:
         super().__init__(settings, max_history)
-        self.gru = nn.GRU(settings.dim, settings.hidden, batch_first=True)
+        self.gru = GRU(settings.dim, settings.hidden)
         self.readout = AttentiveReadout(settings.hidden, settings)
 
     def states(self, history: History, last_only: bool) -> Tensor:
-        return self.readout(self.gru(history.vectors)[0], history, last_only)
+        return self.readout(self.gru.states(history), history, last_only)

@@ -47,7 +47,7 @@ class Supervisor(pl.Callback):
         self._require(self._meter.is_finite(), "the loss")
         values = self._meter.read() | {"learning_rate": self._module.learning_rate} if logging else {}
         if validating:
-            values |= self._validate(values)
+            values |= self._validate(f"loss {values['loss']:.4f}, {values['requests_per_second']:,.0f} requests/s")
         if logging and self._tracker:
             self._tracker.log(self._progress.total_steps, self._module.stage, {"epoch": self._epoch, **values})
 
@@ -74,14 +74,19 @@ class Supervisor(pl.Callback):
                 f"lower {stage}.learning_rate and {stage}.table_learning_rate"
             )
 
-    def _validate(self, values: dict[str, float]) -> dict[str, float]:
+    def accept_untrained(self) -> None:
+        """End a stage of no steps, with the model as it stands."""
+        self._validate("kept as it is")
+        self._save()
+
+    def _validate(self, training: str) -> dict[str, float]:
         metrics = validate(self._module.model, self._run, self._world)
         self._stage.record(metrics, self._module.stage_settings)
-        scores = f", validation GAUC {metrics['gauc']:.4f}, NDCG {metrics['ndcg']:.4f}" if metrics else ""
-        self._world.say(
-            f"{self._module.stage} epoch {self._epoch:.4g}, step {self._stage.step:,}: loss {values['loss']:.4f}{scores}, "
-            f"{values['requests_per_second']:,.0f} requests/s" + " (best)" * (self._stage.best_step == self._stage.step)
-        )
+        line = f"{self._module.stage} epoch {self._epoch:.4g}, step {self._stage.step:,}: {training}"
+        if metrics:
+            best = " (best)" if self._stage.best_step == self._stage.step else ""
+            line += f", validation GAUC {metrics['gauc']:.4f}, NDCG {metrics['ndcg']:.4f}{best}"
+        self._world.say(line)
         if self._world.rank == 0:
             # The run counts as finished only once its last checkpoint is published.
             self._run.write_metrics(self._progress, finished=False)

@@ -28,14 +28,24 @@ def demo(command: Namespace) -> None:
 
 def prepare(command: Namespace) -> None:
     from ...data.prepare.log import prepare
+    from ..planning import plan
 
-    display.data_report(prepare(command.log, command.out, options_of(PrepareSettings, command)), command.out)
+    report = prepare(command.log, command.out, options_of(PrepareSettings, command))
+    display.data_report(report, command.out, plan(command.out))
 
 
 def train(command: Namespace) -> None:
     from ..train import train
 
-    metrics = train(command.data, command.out, training_settings(command), command.devices, command.stage)
+    metrics = train(
+        command.data,
+        command.out,
+        training_settings(command),
+        command.devices,
+        command.stage,
+        command.init,
+        command.refit,
+    )
     if is_first_process():
         display.training_summary(metrics)
 
@@ -55,7 +65,7 @@ def evaluate(command: Namespace) -> None:
 def export(command: Namespace) -> None:
     from ..export import export
 
-    print(f"Exported {export(command.run, command.out)}")
+    print(f"Exported {export(command.run, command.out, command.onnx)}")
 
 
 def rank(command: Namespace) -> None:

@@ -32,15 +32,20 @@ def _facts(facts: Mapping[str, object]) -> None:
     print("\n".join(f"{name:{width}}  {value}" for name, value in facts.items()))
 
 
-def data_report(report: Report, folder: Path) -> None:
+def data_report(report: Report, folder: Path, sizes: Plan) -> None:
+    from ..planning import size_text
+
+    qr, full = (size_text(footprint.device_bytes) for footprint in (sizes.configured, sizes.full))
+    counts = report.requests | {"train": report.requests["logged"] or report.requests["train"]}
     _facts(
         {
             "prepared": folder,
             "rows read": f"{report.rows_read:,}",
-            "dropped": "; ".join(f"{count:,}: {reason}" for reason, count in report.dropped.items()) or "none",
+            "dropped": "; ".join(f"{count:,} with {reason}" for reason, count in report.dropped.items()) or "none",
             "events": f"{report.events:,}, of which {report.training_events:,} train",
             "ids": f"{report.users:,} users, {report.items:,} items",
-            "requests": ", ".join(f"{count:,} {split}" for split, count in report.requests.items()),
+            "requests": ", ".join(f"{count:,} {split}" for split, count in counts.items() if split != "logged"),
+            "tables": f"{qr} with the default settings, {full} without QR",
             "tied times": f"{report.tied_share:.1%} of events, kept in file order",
             "repeats": f"{report.repeat_share:.1%} of events are of an item that the user had before",
             "short pools": f"{report.sampler_fallbacks:,} held-out requests ran out of negatives in a category",

@@ -68,10 +68,14 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
         return sub
 
     command("demo", "Train and rank on a small synthetic log.").add_argument("--out", type=Path, metavar="DIR")
-    _add_options(command("prepare", "Turn an interaction log into a data set.", "DATA", log=str), PrepareSettings)
+    prepare = command("prepare", "Turn an interaction log into a data set.", "DATA")
+    prepare.add_argument("log", metavar="LOG", nargs="?", help="A file, folder, glob or URI. Optional with --append.")
+    _add_options(prepare, PrepareSettings)
 
     train = command("train", "Start or resume a run.", "RUN", devices=True, data=Path)
     train.add_argument("--stage", choices=("base", "adapter"), help="Train only this stage.")
+    train.add_argument("--init", type=Path, metavar="RUN", help="Start from this run's base model.")
+    train.add_argument("--refit", type=Path, metavar="RUN", help="Repeat this run's settings and schedule.")
     _add_settings(train)
 
     evaluate = command("evaluate", "Compare popularity, the base model and the adapted model.", devices=True, run=Path)
@@ -81,7 +85,8 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     evaluate.add_argument("--json", action="store_true", help="Print every figure as JSON.")
     _add_options(evaluate, TextFormat)
 
-    command("export", "Write a run's best model as a self-contained folder.", "MODEL", run=Path)
+    export = command("export", "Write a run's best model as a self-contained folder.", "MODEL", run=Path)
+    export.add_argument("--onnx", action="store_true", help="Also write it as MODEL/model.onnx.")
 
     rank = command("rank", "Rank a file of requests.", "FILE.parquet", devices=True, model=Path, requests=str)
     rank.add_argument("--no-adapter", action="store_true", help="Score with the base model alone.")

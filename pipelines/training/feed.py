@@ -12,7 +12,7 @@ from ...data.collate import Hiding
 from ...data.hashing import key_of
 from ...data.pools import Pools
 from ...data.sampler import Sampler
-from ...data.stream import prefetch, training_stream
+from ...data.stream import logged_stream, prefetch, training_stream
 from ..building import collator_of
 from ..run import Run
 from ..settings import Stage
@@ -33,12 +33,16 @@ class Feed:
         settings, data = run.settings, run.data
         self._world, self._data, self._seed = world, settings.data, key_of(settings.seed, stage)
         self._collator = collator_of(run)
+        self.batch_size, history = run.batch_size(stage), settings.data.max_history
+        share, logged = (self.batch_size, self._seed, world.rank, world.ranks), run.split_of(stage) == "logged"
         # FiLM makes each request's encoding its own, so only stage 1 shares sequences.
-        self._shared = causal and stage == "base"
-        order = EventOrder(settings.data.max_history, self._shared, settings.targets_per_user(stage))
-        self.batch_size = run.batch_size(stage)
-        sampler = Sampler(Pools.read(data.folder / "pools"), settings.data.negatives)
-        self._stream = training_stream(data, order, sampler, self.batch_size, self._seed, world.rank, world.ranks)
+        self._shared = causal and stage == "base" and not logged
+        if logged:
+            self._stream = logged_stream(data, history, *share)
+        else:
+            order = EventOrder(history, self._shared, settings.targets_per_user(stage))
+            sampler = Sampler(Pools.read(data.folder / "pools"), settings.data.negatives)
+            self._stream = training_stream(data, order, sampler, *share)
         self.steps_per_epoch = self._stream.steps_per_epoch
 
     def _make(self, step: int) -> Step:

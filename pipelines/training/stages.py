@@ -1,6 +1,7 @@
 """The schedule: train the base model to early stopping, then the adapter from the base's best checkpoint."""
 
 import logging
+import math
 import warnings
 from collections.abc import Sequence
 from contextlib import closing
@@ -12,7 +13,7 @@ from ...modules.embeddings.placement import has_torchrec
 from ...modules.encoders.base import CausalEncoder
 from ...slurm.jobs import requeue_if_running
 from ...slurm.signals import wants_requeue
-from ..building import add_adapter, build_model
+from ..building import add_adapter, build_model, load_earlier_weights
 from ..callbacks.meter import Meter
 from ..callbacks.progress_bar import EpochBar
 from ..callbacks.supervisor import Supervisor
@@ -78,16 +79,24 @@ class _Schedule:
             world.say(f"Resuming the {stage} stage at step {progress.step:,}, from {latest.name}")
 
         feed = Feed(run, world, stage, isinstance(model.network.encoder, CausalEncoder))
-        progress.steps_per_epoch = feed.steps_per_epoch
+        progress.steps_per_epoch = max(feed.steps_per_epoch, 1)
         limit = min(settings.max_epochs * feed.steps_per_epoch, settings.max_steps or 2**62)
-        # A limit that was lowered past this point still leaves one step, which validates and ends the stage.
-        progress.max_steps = max(limit, progress.step + 1)
-        world.say(
-            f"The {stage} stage has {feed.steps_per_epoch:,} steps an epoch, of up to {feed.batch_size:,} requests"
-        )
-        with warnings.catch_warnings(), closing(feed.steps(progress.step, progress.max_steps)) as steps:
-            warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
-            self._trainer(module).fit(module, steps)
+        if replay := (run.manifest.replay or {}).get(stage):
+            limit = math.ceil(replay.epochs * feed.steps_per_epoch)
+            progress.decayed_at = [round(epoch * feed.steps_per_epoch) for epoch in replay.decays]
+        progress.max_steps = limit
+        meter = Meter(world)
+        supervisor = Supervisor(run, module, self.progress, meter, self.checkpoints, self.tracker)
+        if limit == 0:
+            supervisor.accept_untrained()
+        else:
+            world.say(
+                f"The {stage} stage has {feed.steps_per_epoch:,} steps an epoch, of up to {feed.batch_size:,} requests"
+            )
+            # A limit that was lowered past this point still leaves one step, which validates and ends the stage.
+            with warnings.catch_warnings(), closing(feed.steps(progress.step, max(limit, progress.step + 1))) as steps:
+                warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
+                self._trainer([meter, *([EpochBar(module)] if world.rank == 0 else []), supervisor]).fit(module, steps)
         self.checkpoints.wait()
 
     def _begin(self, stage: Stage) -> None:
@@ -96,20 +105,20 @@ class _Schedule:
             load(self.run.checkpoints / self.progress.best_checkpoints()["base"], self.model.named_state(), self.world)
             # A new adapter is the identity, so the base's score is the one to beat.
             progress.best, progress.bar = base.best, base.best.get("gauc")
+        else:
+            load_earlier_weights(self.model, self.run, self.world)
         self.progress.stages[stage] = progress
 
-    def _trainer(self, module: StageModule) -> pl.Trainer:
+    def _trainer(self, callbacks: list[pl.Callback]) -> pl.Trainer:
         """A stage is one endless Lightning epoch: the supervisor knows the real ones, and ends it."""
-        place, meter = self.world.place, Meter(self.world)
-        supervisor = Supervisor(self.run, module, self.progress, meter, self.checkpoints, self.tracker)
         return pl.Trainer(
             strategy=TorchRecStrategy(self.world),
             accelerator=self.world.device.type,
             devices=1,
-            num_nodes=place.ranks,
+            num_nodes=self.world.ranks,
             precision="bf16-mixed" if self.run.settings.trainer.precision == "bf16" else "32-true",
             max_epochs=1,
-            callbacks=[meter, *([EpochBar(module)] if place.rank == 0 else []), supervisor],
+            callbacks=callbacks,
             logger=False,
             enable_checkpointing=False,
             enable_progress_bar=False,

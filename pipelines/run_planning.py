@@ -1,0 +1,142 @@
+"""Decide what `train` would do with a folder: start, resume, go on from an earlier run, or refit. Writes nothing."""
+
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..data.dataset import Dataset
+from ..data.errors import QuorankError
+from ..modules.embeddings.placement import has_torchrec, sharded_tables
+from .fields import plan_fields
+from .lock import LOCK
+from .progress import list_checkpoints
+from .run import SLURM_FOLDER, Replay, Run, RunManifest
+from .settings import Settings, flatten, settings_from
+from .warm_start import grow_fields
+
+_OPERATIONAL = ("checkpoint.", "wandb.", "data.workers", "trainer.")
+_LIMITS = (".max_epochs", ".max_steps", ".patience")
+_SHAPE = ("model.", "embedding.", "data.max_history")
+Origin = str | Path | None
+
+
+def plan_run(data: str | Path, out: str | Path, settings: Settings, init: Origin = None, refit: Origin = None) -> Run:
+    """Settings that were not given keep the values of the run that is resumed, refitted or started from."""
+    dataset, folder = Dataset(Path(data).resolve()), Path(out).resolve()
+    dataset.check_files()
+    if list_checkpoints(folder / "checkpoints"):
+        run = _resumed(Run.open(folder), dataset, settings)
+        if {Path(path).resolve() for path in (init, refit) if path} - {run.manifest.init, run.manifest.refit}:
+            raise QuorankError(f"{out} was not started from {init or refit}; train into another --out")
+    else:
+        _require_ours(folder)
+        run = _new(folder, dataset, settings, init, refit)
+    if run.settings.base.train_on == "requests" and not dataset.manifest.logged:
+        raise QuorankError(f"base.train_on is requests, but {data} has no logged ones; prepare it with --requests")
+    for stage in run.settings.stages:
+        if not dataset.manifest.report.requests[run.split_of(stage)] and run.settings.of(stage).max_epochs:
+            raise QuorankError(f"{data} has nothing to train on: no user has two events besides the held-out ones")
+    sharded_tables(run.manifest.layouts, run.settings.embedding, 1, has_torchrec())
+    return run
+
+
+def _require_ours(folder: Path) -> None:
+    if not folder.exists() or (folder / LOCK).exists() or (folder / RunManifest.FILE).exists():
+        return
+    if not folder.is_dir() or any(path.name not in (SLURM_FOLDER, LOCK) for path in folder.iterdir()):
+        raise QuorankError(f"{folder} holds other files and is not a run; choose another --out")
+
+
+def _values(settings: Settings, only_given: bool = False) -> dict[str, Any]:
+    return flatten(settings.model_dump(mode="json", exclude_unset=only_given))
+
+
+def _require_unchanged(earlier: Run, settings: Settings, fixed: Callable[[str], bool], fix: str) -> None:
+    before = _values(earlier.settings)
+    for name, value in _values(settings).items():
+        if value != before.get(name) and fixed(name) and not name.endswith(".placement"):
+            was = before.get(name, "its default")
+            raise QuorankError(f"{name} is {value}, but {earlier.folder} was trained with {was}; restore it, or {fix}")
+
+
+def _resumed(run: Run, data: Dataset, given: Settings) -> Run:
+    if run.manifest.fingerprint != data.manifest.fingerprint:
+        raise QuorankError(f"{data.folder} is not the data that {run.folder} was started on; train into another --out")
+    settings, progress = settings_from(_values(run.settings) | _values(given, True)), run.progress()
+    same_stages = settings.stages[: len(progress.stages)] == list(progress.stages)
+
+    def fixed(name: str) -> bool:
+        section = name.split(".")[0]
+        if section not in ("base", "adapter"):
+            return name == "trainer.precision" or not name.startswith(_OPERATIONAL)
+        # A stage may change freely until it begins, and in its limits until it ends.
+        begun = section in progress.stages and (progress.finished(section) or not name.endswith(_LIMITS))
+        return begun or not same_stages
+
+    _require_unchanged(run, settings, fixed, "train into another --out")
+    return Run(run.folder, run.manifest.model_copy(update={"data": data.folder}), settings)
+
+
+def _new(folder: Path, data: Dataset, settings: Settings, init: Origin, refit: Origin) -> Run:
+    if init and refit:
+        raise QuorankError("give --init or --refit, not both; a refit starts where its run did")
+    # A run that died before its first checkpoint keeps its W&B id.
+    run_id = RunManifest.read(folder).id if (folder / RunManifest.FILE).exists() else uuid.uuid4().hex[:12]
+    manifest = RunManifest(id=run_id, data=data.folder, fingerprint=data.manifest.fingerprint, layouts=[])
+    validates = data.manifest.report.requests["validation"] > 0
+    if refit:
+        tuned = Run.open(refit)
+        if validates:
+            raise QuorankError(
+                f"--refit needs data with nothing held out; make it with `quorank prepare --append {data.folder} "
+                "--split none --out ALL`"
+            )
+        settings, manifest.replay = _replay(tuned, settings)
+        manifest.refit, init = tuned.folder, tuned.manifest.init
+    elif not validates:
+        for stage in settings.stages:
+            if not settings.of(stage).model_fields_set & {"max_epochs", "max_steps"}:
+                raise QuorankError(
+                    f"{data.folder} has no validation requests to stop by; use --refit RUN, or set {stage}.max_epochs"
+                )
+    if init:
+        earlier = Run.open(init)
+        settings = _inherited(earlier, data, settings)
+        manifest.init, manifest.init_checkpoint = earlier.folder, earlier.best_checkpoint().name
+        manifest.layouts = [
+            layout for layout, _ in grow_fields(earlier.folder, earlier.manifest.layouts, data, settings)
+        ]
+    elif settings.base.max_epochs == 0:
+        raise QuorankError("base.max_epochs 0 keeps an earlier run's base model, so it needs --init RUN")
+    else:
+        manifest.layouts = plan_fields(data, settings)
+    return Run(folder, manifest, settings)
+
+
+def _replay(tuned: Run, given: Settings) -> tuple[Settings, dict[Any, Replay]]:
+    progress = tuned.progress()
+    if not progress.finished(*tuned.settings.stages):
+        raise QuorankError(f"{tuned.folder} is not finished, so there is no schedule to repeat; let it finish")
+    replay = {
+        name: Replay(epochs=s.best_step / s.steps_per_epoch, decays=[step / s.steps_per_epoch for step in s.decayed_at])
+        for name, s in progress.stages.items()
+        if s.best_step is not None
+    }
+    inherited = (
+        _values(tuned.settings) | {"wandb.name": None} | ({} if "adapter" in replay else {"adapter.max_epochs": 0})
+    )
+    return settings_from(inherited | _values(given, True)), replay
+
+
+def _inherited(earlier: Run, data: Dataset, given: Settings) -> Settings:
+    if earlier.manifest.fingerprint not in (data.manifest.fingerprint, *data.manifest.ancestors):
+        raise QuorankError(
+            f"{data.folder} does not number its ids as {earlier.folder} does; prepare it with --append {earlier.manifest.data}"
+        )
+    kept = {name: value for name, value in _values(earlier.settings).items() if name.startswith((*_SHAPE, "data."))}
+    settings = settings_from(kept | _values(given, True))
+    _require_unchanged(
+        earlier, settings, lambda n: n.startswith(_SHAPE) and n != "model.dropout", "train without --init"
+    )
+    return settings
