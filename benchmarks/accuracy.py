@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+
 from quorank.data.prepare.log import prepare
 from quorank.data.prepare.settings import PrepareSettings
 from quorank.modules.settings import ENCODERS

@@ -1,10 +1,13 @@
 """Counter-based randomness and hash tables. A draw depends on its key alone, never on who drew before."""
 
 import hashlib
+from typing import Any
 
 import numpy as np
 from numba import njit
 
+Integer = Any
+"""Inside compiled code: a Python or NumPy integer, or an element of an array."""
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -15,7 +18,7 @@ def key_of(*parts: int | str) -> int:
 
 
 @njit(inline="always", cache=True)
-def mix(key: int | np.uint64, counter: int | np.uint64) -> np.uint64:
+def mix(key: Integer, counter: Integer) -> np.uint64:
     """Output number `counter` of the SplitMix64 generator seeded with `key`."""
     x = np.uint64(key) + (np.uint64(counter) + np.uint64(1)) * _GOLDEN
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -24,13 +27,13 @@ def mix(key: int | np.uint64, counter: int | np.uint64) -> np.uint64:
 
 
 @njit(inline="always", cache=True)
-def below(bits: np.uint64, bound: int) -> np.int64:
+def below(bits: np.uint64, bound: Integer) -> np.int64:
     """Map the high half of `bits` to [0, bound), for a bound under 2^32."""
     return np.int64(((bits >> np.uint64(32)) * np.uint64(bound)) >> np.uint64(32))
 
 
 @njit(inline="always", cache=True)
-def slot_of(value: int, slots: int) -> np.int64:
+def slot_of(value: Integer, slots: Integer) -> np.int64:
     return below(np.uint64(value) * _GOLDEN, slots)
 
 

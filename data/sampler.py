@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from .hashing import below, mix, slot_of
+from .hashing import Integer, below, mix, slot_of
 from .jagged import Jagged
 from .pools import Pools
 
@@ -76,7 +76,7 @@ class Sampler:
 
 
 @njit(inline="always", cache=True)
-def _probe(slots: np.ndarray, start: int, size: int, item: int) -> np.int64:
+def _probe(slots: np.ndarray, start: Integer, size: Integer, item: Integer) -> np.int64:
     """The slot that holds `item`, or the free one where it belongs."""
     slot = slot_of(item, size)
     while slots[start + slot] != PADDING and slots[start + slot] != item:

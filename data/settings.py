@@ -33,15 +33,15 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 class DataSettings(Section):
-    max_history: PositiveInt = Field(50, le=MAX_HISTORY)
+    max_history: PositiveInt = Field(default=50, le=MAX_HISTORY)
     """Most recent events that the encoder reads."""
-    negatives: PositiveInt = Field(19, le=MAX_NEGATIVES)
+    negatives: PositiveInt = Field(default=19, le=MAX_NEGATIVES)
     """Negatives drawn for each training event."""
-    hide_rare: float = Field(1.0, ge=0)
+    hide_rare: float = Field(default=1.0, ge=0)
     """Training hides an id with n events with probability x/(x+n), which trains the fallback for unknown ids."""
-    hide_history: float = Field(0.005, ge=0, le=1)
+    hide_history: float = Field(default=0.005, ge=0, le=1)
     """Share of training requests shown with no history or as a new user's, which trains those fallbacks."""
-    workers: int = Field(1, ge=0, le=64)
+    workers: int = Field(default=1, ge=0, le=64)
     """Threads per rank that build batches ahead. They never change a batch."""
 
 
@@ -50,7 +50,7 @@ class TextFormat(Section):
     """Between the cells of a text file. By default the header shows it: comma, tab, semicolon, | or ::."""
     encoding: str = "utf-8"
     """Of a text file, such as latin-1 or utf-16."""
-    list_separator: str = Field("|", min_length=1)
+    list_separator: str = Field(default="|", min_length=1)
     """Between the values of a text cell that holds a list."""
 
     @field_validator("separator")

@@ -1,9 +1,10 @@
 """Your own encoder. With this folder's parent on PYTHONPATH: --model.encoder examples.own_encoder:DecayedMean"""
 
 import torch
+from torch import Tensor, nn
+
 from quorank.modules.encoders.base import Encoder, History
 from quorank.modules.settings import ModelSettings
-from torch import Tensor, nn
 
 
 class DecayedMean(Encoder):

@@ -1,9 +1,10 @@
 """QR embeddings and the adapter inside a plain PyTorch model of your own."""
 
 import torch
+from torch import Tensor, nn
+
 from quorank.modules.adapter import Adapter
 from quorank.modules.embeddings.qr import QREmbedding, QREmbeddingBag
-from torch import Tensor, nn
 
 ITEMS, DIM = 10_000, 16
 

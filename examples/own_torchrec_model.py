@@ -5,16 +5,17 @@ Run with: torchrun --standalone --nproc-per-node 2 examples/own_torchrec_model.p
 
 import torch
 import torch.distributed as dist
-from quorank.modules.adapter import Adapter
-from quorank.modules.embeddings.compose import Composer
-from quorank.modules.embeddings.layout import Demand, plan_layouts
-from quorank.modules.settings import EmbeddingSettings
 from torch import Tensor, nn
 from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.sharding_plan import construct_module_sharding_plan, row_wise
 from torchrec.distributed.types import ShardingPlan
+
+from quorank.modules.adapter import Adapter
+from quorank.modules.embeddings.compose import Composer
+from quorank.modules.embeddings.layout import Demand, plan_layouts
+from quorank.modules.settings import EmbeddingSettings
 
 ITEMS, DIM, CANDIDATES = 1_000_000, 16, 10
 (LAYOUT,) = plan_layouts([Demand("item", ITEMS, frequent=0)], DIM, EmbeddingSettings(compression=100, own_rows=False))

@@ -25,7 +25,7 @@ Combine = Literal["sum", "product", "concat", "features", "path"]
 class ModelSettings(Section):
     encoder: str = "gru4rec"
     """gru4rec, sasrec, hstu, narm, nextitnet, srgnn, shan, mf, or your own as package.module:Class."""
-    dim: PositiveInt = Field(64, multiple_of=4, le=4096)
+    dim: PositiveInt = Field(default=64, multiple_of=4, le=4096)
     """Width of every embedding."""
     hidden: PositiveInt = 64
     """Width of a recurrent state, or of an attention block's feed-forward layer."""
@@ -39,7 +39,7 @@ class ModelSettings(Section):
     """Width of the head's hidden layer."""
     loss: Literal["softmax", "bce"] = "softmax"
     """Over each request's candidates. bce is the paper's."""
-    dropout: float = Field(0.2, ge=0, le=0.9)
+    dropout: float = Field(default=0.2, ge=0, le=0.9)
     """On the history's embeddings and inside the encoder."""
     features: bool = True
     """Use the items' popularity and the data's item, user and context columns."""
@@ -90,15 +90,15 @@ class TableSettings(Section):
     """How an id's rows become one vector. auto is sum, or product for multi-valued columns."""
     partition: Literal["mixed_radix", "chinese_remainder"] = "mixed_radix"
     """How an id's number is split. Two mixed-radix parts are its quotient and remainder."""
-    parts: int = Field(2, ge=2, le=8)
+    parts: int = Field(default=2, ge=2, le=8)
     """Tables that an id reads."""
     own_rows: bool = True
     """Spend part of the budget on an extra row for each of the most frequent ids."""
     own_events: PositiveInt = 20
     """Training events that earn an own row under compression auto."""
-    group: int = Field(8, ge=2)
+    group: int = Field(default=8, ge=2)
     """Ids that share a quotient row under compression auto."""
-    threshold: int = Field(1000, ge=0)
+    threshold: int = Field(default=1000, ge=0)
     """A table of at most this many ids stays full, unless it is of item or user ids and has a compression N."""
 
 

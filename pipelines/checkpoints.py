@@ -145,7 +145,7 @@ class Checkpoints:
     def __init__(self, folder: Path, world: World, keep: int) -> None:
         self._folder, self._world, self._keep = folder, world, keep
         # The background thread's collectives must not interleave with training's.
-        self._group = dist.new_group(backend="gloo", timeout=world.timeout)
+        self._group: Any = dist.new_group(backend="gloo", timeout=world.timeout)
         self._pending: Future[Any] | None = None
 
     def resumable(self) -> tuple[Path | None, Progress]:

@@ -47,7 +47,8 @@ def render_report(name: str, result: Evaluation, history: Sequence[Mapping[str, 
             "<h2>Learning curves</h2>" + _learning_curves(history),
         ]
     head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{escape(name)}</title>'
-    return f'<!doctype html>\n<html lang="en"><head>{head}<style>{_STYLE}</style></head><body>{"".join(parts)}</body></html>'
+    body = "\n".join(parts)
+    return f'<!doctype html>\n<html lang="en"><head>{head}<style>{_STYLE}</style></head><body>{body}</body></html>'
 
 
 def _verdict(result: Evaluation) -> str:

@@ -132,7 +132,8 @@ def _replay(tuned: Run, given: Settings) -> tuple[Settings, dict[Any, Replay]]:
 def _inherited(earlier: Run, data: Dataset, given: Settings) -> Settings:
     if earlier.manifest.fingerprint not in (data.manifest.fingerprint, *data.manifest.ancestors):
         raise QuorankError(
-            f"{data.folder} does not number its ids as {earlier.folder} does; prepare it with --append {earlier.manifest.data}"
+            f"{data.folder} does not number its ids as {earlier.folder} does; "
+            f"prepare it with --append {earlier.manifest.data}"
         )
     kept = {name: value for name, value in _values(earlier.settings).items() if name.startswith((*_SHAPE, "data."))}
     settings = settings_from(kept | _values(given, True))

@@ -21,7 +21,7 @@ class StageSettings(Section):
     """Of AdamW, for the dense layers."""
     table_learning_rate: PositiveFloat = 0.05
     """Of row-wise Adagrad, for the tables."""
-    weight_decay: float = Field(0.0, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0)
     """Of AdamW, for the dense layers."""
     max_epochs: NonNegativeInt = 100
     """Early stopping usually ends the stage sooner."""
@@ -31,9 +31,9 @@ class StageSettings(Section):
     """By default each epoch, and at least every 10,000 steps."""
     patience: PositiveInt = 3
     """Validations in a row without progress that end the stage."""
-    min_gain: float = Field(2e-4, ge=0)
+    min_gain: float = Field(default=2e-4, ge=0)
     """The rise in validation GAUC that counts as progress."""
-    decay: float = Field(0.5, gt=0, le=1)
+    decay: float = Field(default=0.5, gt=0, le=1)
     """Multiplies the learning rates after a validation without progress."""
 
 
@@ -137,13 +137,13 @@ class Cluster(Section):
     """GPUs of each node."""
     nodes: PositiveInt = 1
     """Nodes of the job."""
-    gpu_memory: Bytes = Field("80GB", validate_default=True)  # pyright: ignore[reportAssignmentType]
+    gpu_memory: Bytes = Field(default="80GB", validate_default=True)  # pyright: ignore[reportAssignmentType]
     """Of each GPU."""
     host_memory: Bytes | None = None
     """Of each node."""
-    items: PositiveInt | None = Field(None, lt=2**31 - 1)
+    items: PositiveInt | None = Field(default=None, lt=2**31 - 1)
     """Plan for this many item ids, in place of the data's."""
-    frequent_share: float = Field(0.05, ge=0, le=1)
+    frequent_share: float = Field(default=0.05, ge=0, le=1)
     """Of those, the share with enough events for a row of their own."""
 
     @property

@@ -63,7 +63,8 @@ def _submit_training(command: Namespace, arguments: list[str], resources: Resour
             raise QuorankError(f"{command.out} already has job {job}, which is {state}; wait for it or scancel it")
     if run.settings.trainer.accelerator == ("cpu" if resources.gpus_per_node else "cuda"):
         raise QuorankError(
-            f"trainer.accelerator is {run.settings.trainer.accelerator}, but --gpus-per-node is {resources.gpus_per_node}"
+            f"trainer.accelerator is {run.settings.trainer.accelerator}, "
+            f"but --gpus-per-node is {resources.gpus_per_node}"
         )
     left = [stage for stage in run.stages(command.stage) if not run.progress().finished(stage)]
     if second := resources.for_adapter():

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from ..data.errors import QuorankError
 
+_TORCHRUN_PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+
 
 @dataclass(frozen=True)
 class Place:
@@ -24,7 +26,8 @@ def external_place(devices: int | None = None) -> Place | None:
     env = os.environ
     if "LOCAL_WORLD_SIZE" in env and "RANK" in env:
         launcher = "torchrun"
-        place = Place(*(int(env[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")), "env://")
+        rank, ranks, local_rank, local_ranks = (int(env[name]) for name in _TORCHRUN_PLACE)
+        place = Place(rank, ranks, local_rank, local_ranks, "env://")
     elif "SLURM_STEP_NUM_TASKS" in env:
         launcher, place = "srun", _slurm_place()
     else:

@@ -46,7 +46,7 @@ class Resources(Section):
     """By default yours."""
     job_name: str | None = None
     """By default quorank-COMMAND."""
-    warning_seconds: PositiveInt = Field(120, le=65_535)
+    warning_seconds: PositiveInt = Field(default=120, le=65_535)
     """How long before the time limit training starts to save. At most half of --time."""
     sbatch: tuple[str, ...] = ()
     """Further sbatch options, each as --name=value. Unknown options before the -- are taken as these."""

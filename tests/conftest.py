@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 from helpers import prepared, small
+
 from quorank.data.synthetic import write_synthetic_log
 from quorank.pipelines.export import export
 from quorank.pipelines.train import train

@@ -13,6 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 from helpers import assert_same_state, cli, curve, flags, last_state, prepared, ranks_of, start, steps_done, wait_until
+
 from quorank.data.synthetic import write_synthetic_log
 
 BASE_STEPS, ADAPTER_STEPS = 50, 30

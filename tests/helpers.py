@@ -9,6 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
+
 from quorank.data.dataset import Dataset
 from quorank.data.prepare.log import prepare
 from quorank.data.prepare.settings import PrepareSettings

@@ -3,6 +3,7 @@
 import errno
 
 import torch
+
 from quorank.data.errors import TrainingFailed
 from quorank.pipelines import checkpoints
 from quorank.pipelines.building import build_model

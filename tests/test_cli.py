@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from helpers import cli, last_state
+
 from quorank.data.errors import QuorankError
 from quorank.pipelines.cli.main import run as main
 from quorank.pipelines.evaluate import evaluate
@@ -87,7 +88,8 @@ def test_a_mistake_gets_one_line_and_status_two_and_writes_nothing(quorank, tmp_
     "line", ["--help", "train --help", "submit --dry-run -- train {data} --out {out}", "status {run}", "plan {data}"]
 )
 def test_login_node_commands_import_no_torch(data, run, tmp_path, line):
-    program = "import sys; sys.modules['torch'] = None; from quorank.pipelines.cli.main import run; sys.exit(run(sys.argv[1:]))"
+    program = "import sys; sys.modules['torch'] = None; from quorank.pipelines.cli.main import run; "
+    program += "sys.exit(run(sys.argv[1:]))"
     words = line.format(data=data.folder, run=run, out=tmp_path / "run").split()
     done = subprocess.run([sys.executable, "-c", program, *words], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

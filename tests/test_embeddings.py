@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import prepared
+
 from quorank.data.assignment import RowMap, assign_rows
 from quorank.data.errors import QuorankError
 from quorank.data.hashing import distinct

@@ -5,6 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from helpers import prepared
+
 from quorank.data.blocks import EventOrder
 from quorank.data.dataset import Dataset
 from quorank.data.epoch import EpochPlan

@@ -9,6 +9,7 @@ import pytest
 from helpers import held_out_requests, ids_of, prepared, sequences, small
 from moto.server import ThreadedMotoServer
 from pyarrow import fs
+
 from quorank.data.errors import QuorankError
 from quorank.data.prepare.log import prepare
 from quorank.data.prepare.settings import PrepareSettings

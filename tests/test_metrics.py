@@ -4,6 +4,7 @@ import math
 import numpy as np
 import pytest
 import torch
+
 from quorank.modules.metrics import HIT_CUTOFFS, METRICS, rankable, request_metrics
 from quorank.pipelines.results import Sums
 

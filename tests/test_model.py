@@ -5,6 +5,7 @@ import plain
 import pytest
 import torch
 from helpers import small
+
 from quorank.data.blocks import EventOrder
 from quorank.data.collate import Collator
 from quorank.data.pools import Pools

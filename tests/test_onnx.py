@@ -4,6 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import prepared, small
+
 from quorank.data.synthetic import write_synthetic_log
 from quorank.modules.settings import ENCODERS
 from quorank.pipelines.export import export

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import assert_same_state, held_out_requests, ids_of, last_state, prepared, sequences, small
+
 from quorank.data.dataset import Dataset
 from quorank.data.errors import QuorankError
 from quorank.data.synthetic import write_synthetic_log

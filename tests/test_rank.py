@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from helpers import held_out_requests, prepared, small
+
 from quorank.data.errors import QuorankError
 from quorank.pipelines.building import add_adapter, build_model
 from quorank.pipelines.checkpoints import load

@@ -25,6 +25,7 @@ from helpers import (
     steps_done,
     wait_until,
 )
+
 from quorank.pipelines.checkpoints import read_state
 from quorank.pipelines.evaluate import evaluate
 from quorank.pipelines.history import read_history

@@ -6,6 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from helpers import assert_same_state, held_out_requests, ids_of, prepared, sequences, small
+
 from quorank.data.dataset import Dataset
 from quorank.data.errors import QuorankError
 from quorank.data.prepare.log import prepare

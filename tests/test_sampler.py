@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
+from scipy import stats
+
 from quorank.data.jagged import Jagged
 from quorank.data.pools import Pools
 from quorank.data.sampler import PADDING, Sampler, Seen, Strategy
-from scipy import stats
 
 # Four categories of 300 items and two of 100, which are merged. Every tenth item has no training events.
 CATEGORY = np.repeat([0, 1, 2, 3, 4, 5, 6], [1, 300, 300, 300, 300, 100, 100])

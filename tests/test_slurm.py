@@ -12,9 +12,10 @@ import pyarrow.parquet as pq
 import pytest
 from helpers import QUORANK, assert_same_state, cli, curve, flags, held_out_requests, last_state, steps_done, wait_until
 from offline_wandb import attempts
+from slurm_cluster import Unavailable, slurm_cluster
+
 from quorank.pipelines.progress import damage, list_checkpoints
 from quorank.pipelines.rank import rank
-from slurm_cluster import Unavailable, slurm_cluster
 
 SETTINGS = {
     "embedding.placement": "sharded",

@@ -9,6 +9,7 @@ import signal
 import pytest
 import torch
 from helpers import assert_same_state, curve, last_state, prepared, small
+
 from quorank.data.errors import QuorankError, TrainingFailed
 from quorank.data.folders import checksum
 from quorank.modules.settings import ENCODERS

@@ -6,6 +6,7 @@ import pytest
 import wandb
 from helpers import cli, flags, small
 from offline_wandb import attempts
+
 from quorank.pipelines.history import read_history
 from quorank.pipelines.train import train
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import get_args
+from typing import cast, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -33,7 +33,7 @@ class Feature:
     @classmethod
     def parse(cls, owner: Owner, spec: str) -> "Feature":
         column, _, kind = spec.rpartition(":")
-        return cls(owner, column, kind) if kind in _KINDS else cls(owner, spec)
+        return cls(owner, column, cast(Kind, kind)) if kind in _KINDS else cls(owner, spec)
 
     @classmethod
     def of(cls, field: Field) -> "Feature":

@@ -43,7 +43,7 @@ class Condition:
     def holds(self, batch: pa.RecordBatch) -> np.ndarray:
         """An empty cell meets no condition."""
         cells, compare, what = batch[self.column], _OPERATORS[self.sign], f"--where column {self.column!r}"
-        if isinstance(self.value, float):
+        if not isinstance(self.value, str):
             numbers = numbers_of(cells, what)
             value = np.float32(self.value) if cells.type == pa.float32() else self.value
             return compare(numbers, value) & ~np.isnan(numbers)

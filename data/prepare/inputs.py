@@ -89,7 +89,8 @@ class Impressions:
             sizes = list_lengths(items)
             if (unequal := np.flatnonzero(sizes != list_lengths(labels))).size:
                 raise QuorankError(
-                    f"{self.source.location}: request {self._rows + unequal[0] + 1} does not have one label for each candidate"
+                    f"{self.source.location}: request {self._rows + unequal[0] + 1} "
+                    "does not have one label for each candidate"
                 )
             dropped["a request with no candidates"] += int((sizes == 0).sum())
             request = np.repeat(np.arange(len(batch)), sizes)

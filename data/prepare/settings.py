@@ -40,7 +40,7 @@ class PrepareSettings(TextFormat):
     where: tuple[str, ...] = ()
     """Keep only the log's rows that meet a condition, such as 'rating >= 4'. May be repeated."""
     split: Literal["auto", "last", "time", "none"] = "auto"
-    """last holds out each user's last two targets, and time the latest of all. auto is last, or time for logged requests."""
+    """last holds out each user's last two targets, time the latest of all. auto is time only for logged requests."""
     validation_from: str | None = None
     """The time at which validation begins. By default the last 20% is held out, half for each split."""
     test_from: str | None = None
@@ -52,14 +52,14 @@ class PrepareSettings(TextFormat):
     user_features: tuple[str, ...] | None = None
     """The same for the user file."""
     context: tuple[str, ...] = ()
-    """The same for the log, or for logged requests: what is known at request time, such as the device. By default none."""
+    """The same for the log or the logged requests: what is known at request time, such as the device."""
     time_format: str | None = None
     """A strptime format such as %d/%m/%Y, for dates that could be read in two ways."""
-    negatives: PositiveInt = Field(19, le=MAX_NEGATIVES)
+    negatives: PositiveInt = Field(default=19, le=MAX_NEGATIVES)
     """Negatives in each validation and test request."""
     seed: int = 0
     """For those negatives."""
-    memory_limit: Bytes = Field("2GiB", validate_default=True)  # pyright: ignore[reportAssignmentType]
+    memory_limit: Bytes = Field(default="2GiB", validate_default=True)  # pyright: ignore[reportAssignmentType]
     """For sorting the log, which spills to disk beyond it."""
     spill: Path | None = None
     """A folder for temporary files. By default they go beside the output."""

@@ -107,7 +107,8 @@ class Splitter:
         sizes = run_lengths(request[shown])
         if sizes.max(initial=0) > MAX_LOGGED_CANDIDATES:
             raise QuorankError(
-                f"a logged request has {sizes.max():,} candidates; the limit is {MAX_LOGGED_CANDIDATES:,}. Is --group right?"
+                f"a logged request has {sizes.max():,} candidates; "
+                f"the limit is {MAX_LOGGED_CANDIDATES:,}. Is --group right?"
             )
         positives = np.diff(offsets_of(np.asarray(block["label"].fill_null(0))[shown])[offsets_of(sizes)])
         self.dropped["a request with no positive"] += int(sizes[positives == 0].sum())

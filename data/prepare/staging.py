@@ -117,8 +117,10 @@ class Staging:
         """Put everything in the view `numbered`. The rows of one request share a time and a `request` number."""
         for table, (_, clock) in self._tables.items():
             select = f"""
-                SELECT t.* REPLACE (u.number AS "user", i.number AS item, {clock.sql} AS time), {clock.nanoseconds} AS ns
-                FROM {table} t LEFT JOIN {table}_user u ON t."user" = u.spelling LEFT JOIN {table}_item i ON item = i.spelling
+                SELECT t.* REPLACE (u.number AS "user", i.number AS item, {clock.sql} AS time),
+                    {clock.nanoseconds} AS ns
+                FROM {table} t LEFT JOIN {table}_user u ON t."user" = u.spelling
+                    LEFT JOIN {table}_item i ON item = i.spelling
             """
             if table == "impressions":
                 select = f"""

@@ -47,7 +47,7 @@ class _Recurrence(torch.autograd.Function):
         arrays = [tensor.detach().numpy() for tensor in (inputs, bias, gates, new, states)]
         for t, count in enumerate(active):
             torch.mm(states[t, :count], transposed, out=gates[t, :count])
-            _step(*arrays, t, count)
+            _step(t, count, *arrays)
         ctx.save_for_backward(weight, gates, new, states)
         ctx.active = active
         return states[1:]
@@ -59,7 +59,7 @@ class _Recurrence(torch.autograd.Function):
         tensors = (gradients[0].contiguous(), gates, new, states, carried, for_inputs, for_gates)
         arrays = [tensor.detach().numpy() for tensor in tensors]
         for t, count in reversed(list(enumerate(ctx.active))):
-            _step_back(*arrays, t, count)
+            _step_back(t, count, *arrays)
             carried[:count].addmm_(for_gates[t, :count], weight)
         if not ctx.needs_input_grad[1]:
             return for_inputs, None, None, None
@@ -80,7 +80,7 @@ def _expm1(x: np.float32) -> np.float32:
 
 @_kernel
 def _step(
-    inputs: np.ndarray, bias: np.ndarray, gates: np.ndarray, new: np.ndarray, states: np.ndarray, t: int, count: int
+    t: int, count: int, inputs: np.ndarray, bias: np.ndarray, gates: np.ndarray, new: np.ndarray, states: np.ndarray
 ) -> None:
     hidden = new.shape[2]
     for s in range(count):
@@ -99,6 +99,8 @@ def _step(
 
 @_kernel
 def _step_back(
+    t: int,
+    count: int,
     for_states: np.ndarray,
     gates: np.ndarray,
     new: np.ndarray,
@@ -106,8 +108,6 @@ def _step_back(
     carried: np.ndarray,
     for_inputs: np.ndarray,
     for_gates: np.ndarray,
-    t: int,
-    count: int,
 ) -> None:
     hidden = new.shape[2]
     for_inputs[t, count:] = 0

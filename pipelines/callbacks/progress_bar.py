@@ -15,7 +15,7 @@ class EpochBar(pl.Callback):
             total=module.progress.steps_per_epoch, unit="step", leave=False, disable=None, dynamic_ncols=True
         )
 
-    def on_train_batch_end(self, *args: Any) -> None:
+    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
         epoch, done = divmod(self._module.progress.step - 1, self._module.progress.steps_per_epoch)
         self._bar.set_description(f"{self._module.stage} epoch {epoch + 1}", refresh=False)
         if done < self._bar.n:

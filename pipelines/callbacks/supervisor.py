@@ -37,7 +37,7 @@ class Supervisor(pl.Callback):
         self._validate_every = module.stage_settings.validate_every_steps or default_interval
         self._saved_at = time.monotonic()
 
-    def on_train_batch_end(self, trainer: pl.Trainer, *args: Any) -> None:
+    def on_train_batch_end(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
         settings, step = self._run.settings, self._stage.step
         validating = step % self._validate_every == 0 or step >= self._stage.max_steps
         logging = validating or step % settings.trainer.log_steps == 0

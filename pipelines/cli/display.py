@@ -57,10 +57,9 @@ def data_report(report: Report, folder: Path, sizes: Plan) -> None:
 
 def training_summary(metrics: Mapping[str, Any]) -> None:
     for stage in ("base", "adapter"):
-        if stage in metrics and metrics[stage]["checkpoint"] and metrics[stage]["validation"]:
-            print(
-                f"Best {stage}: validation GAUC {metrics[stage]['validation']['gauc']:.4f}, {metrics[stage]['checkpoint']}"
-            )
+        if (best := metrics.get(stage)) and best["checkpoint"]:
+            score = f", validation GAUC {best['validation']['gauc']:.4f}" if best["validation"] else ""
+            print(f"Best {stage}: {best['checkpoint']}{score}")
     if "adapter" in metrics and not metrics["adapter_helped"]:
         print("The adapter did not beat the base model on validation, so the run keeps the identity adapter.")
 

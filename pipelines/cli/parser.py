@@ -50,7 +50,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
             group.add_argument(f"--{name}", default=argparse.SUPPRESS, metavar="X", help=help_text)
 
 
-def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
     parser = _Parser(prog="quorank", description="Two-stage ranking models on sharded quotient-remainder embeddings.")
     parser.add_argument("--version", action="version", version=version("quorank"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

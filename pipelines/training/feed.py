@@ -1,7 +1,7 @@
 """A stage's training batches."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import dataclass
 
 import torch
@@ -54,7 +54,7 @@ class Feed:
                 batch = batch.map(lambda tensor: tensor.pin_memory())
         return Step(batch, self._stream.global_size(step), requests.fallbacks)
 
-    def steps(self, start: int, stop: int) -> Iterator[Step]:
+    def steps(self, start: int, stop: int) -> Generator[Step, None, None]:
         asked = time.perf_counter()
         for step in prefetch(self._make, range(start, stop), self._data.workers):
             step.waited = time.perf_counter() - asked

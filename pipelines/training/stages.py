@@ -43,8 +43,9 @@ def train_stages(world: World, folder: Path, stages: Sequence[Stage]) -> Progres
             plans = table_plans(run.manifest.layouts, run.settings.embedding, world.ranks, has_torchrec())
             tracker.log_table("sharding_plan", TablePlan._fields, plans)
         schedule = _Schedule(run, world, progress, checkpoints, tracker)
-        for stage in (stage for stage in stages if not progress.finished(stage)):
-            schedule.train(stage, latest)
+        for stage in stages:
+            if not progress.finished(stage):
+                schedule.train(stage, latest)
             if not progress.finished(stage):
                 break
         exit_code = 0
