@@ -47,9 +47,6 @@ def launch(function: str, arguments: tuple[Any, ...], devices: int | None, train
 
 
 def call_as(place: Place, function: str, arguments: tuple[Any, ...], trainer: TrainerSettings) -> Any:
-    if place.ranks > 1:
-        # Every rank would repeat DDP's advice on its own options, which is not for our users.
-        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     from .world import joined
 
     work = pkgutil.resolve_name(function)
@@ -62,7 +59,7 @@ def _spawn(ranks: int, function: str, arguments: tuple[Any, ...], trainer: Train
     with tempfile.TemporaryDirectory(prefix="quorank-") as name, ExitStack() as stack:
         folder, children = Path(name), []
         (folder / "job").write_bytes(pickle.dumps((function, arguments, trainer, defers)))
-        env = {"GLOO_SOCKET_IFNAME": "lo", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+        env = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
         # Children inherit the blocked signals, and so survive one that comes before their handler is in place.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:

@@ -28,7 +28,9 @@ from .world import World
 
 _STEPS, _STOP = 8, 4
 _SETTINGS = {
-    "model": {"dim": 16, "hidden": 16, "dropout": 0},
+    # Rounding can tip a ReLU that stands at zero and so look like a fault. With few of them that is rare.
+    "model": {"dim": 16, "hidden": 16, "head_hidden": 2, "dropout": 0},
+    "data.negatives": 3,
     "base": {"max_steps": _STEPS, "batch_size": 512},
     "adapter.max_epochs": 0,
     "checkpoint.every_steps": _STOP,
@@ -127,12 +129,10 @@ class _Suite:
         return read_state(folder / "checkpoints" / checkpoint_name("base", _STEPS))
 
     def _compare(self, other: State, cpu_tolerance: float) -> tuple[bool, str]:
-        gap = max(float((tensor - other[name]).abs().max()) for name, tensor in self.trained.items())
+        gap, where = max((float((tensor - other[name]).abs().max()), name) for name, tensor in self.trained.items())
         tolerance = cpu_tolerance if self.world.device.type == "cpu" else 1e-3
-        return (
-            gap <= tolerance,
-            f"weights and optimizer state differ by {gap:.1e} after {_STEPS} steps; {tolerance:g} allowed",
-        )
+        detail = f"the largest difference after {_STEPS} steps is {gap:.1e}, of {tolerance:g} allowed"
+        return gap <= tolerance, detail + f", in {where}" * (gap > tolerance)
 
     def placements(self) -> tuple[bool, str]:
         self.trained = self._train("sharded")

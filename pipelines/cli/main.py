@@ -28,6 +28,8 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    # Every rank would repeat DDP's advice on its own options, which is not for our users.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     status = run(sys.argv[1:])
     if "torch" in sys.modules:
         # The interpreter's teardown takes a second with torch loaded, and may wait for a dead rank.
