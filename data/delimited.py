@@ -3,10 +3,12 @@
 import csv
 import io
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from itertools import islice
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
 from .errors import QuorankError
@@ -108,7 +110,8 @@ class DelimitedFile:
                 ),
             ) as reader:
                 for batch in reader:
-                    yield batch.rename_columns(list(columns))
+                    filled = reduce(pc.or_, (column.is_valid() for column in batch.columns))
+                    yield (batch.filter(filled) if filled.false_count else batch).rename_columns(list(columns))
         except pa.ArrowInvalid as error:
             if malformed:
                 raise QuorankError(f"{self._file.path}: {malformed[0]}") from error

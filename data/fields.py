@@ -46,13 +46,26 @@ def split_cells(column: Column, separator: str, what: str) -> Column:
     return pc.split_pattern(text, separator)
 
 
+def _plain_numbers(text: Column, what: str) -> Column:
+    """Undo grouped digits and decimal commas, where a value can be read in only one way."""
+    text = pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(_NOT_A_NUMBER)), None, text)
+    if not pc.any(pc.match_substring(text, ",")).as_py():
+        return text
+    for value in text.filter(pc.match_substring_regex(text, r"^[+-]?[1-9]\d{0,2},\d{3}$"))[:1]:
+        raise QuorankError(f"{what} holds {value}, where the comma may be a decimal point or not; save it without one")
+    for form, grouping in ((r"\d{1,3}(,\d{3})+(\.\d+|,\d{3})", ","), (r"\d{1,3}(\.\d{3})+,\d+", ".")):
+        text = pc.if_else(
+            pc.match_substring_regex(text, f"^[+-]?{form}$"), pc.replace_substring(text, grouping, ""), text
+        )
+    return pc.replace_substring_regex(text, r"^([+-]?\d+),(\d+)$", r"\1.\2")
+
+
 def numbers_of(column: Column, what: str) -> np.ndarray:
     """Read a column as float64, with NaN for missing values."""
     if pa.types.is_temporal(column.type):
         column = column.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
     elif pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
-        text = as_text(column, what)
-        column = pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(_NOT_A_NUMBER)), None, text)
+        column = _plain_numbers(as_text(column, what), what)
     try:
         return np.asarray(column.cast(pa.float64(), safe=False))
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:

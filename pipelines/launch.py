@@ -59,7 +59,12 @@ def _spawn(ranks: int, function: str, arguments: tuple[Any, ...], trainer: Train
     with tempfile.TemporaryDirectory(prefix="quorank-") as name, ExitStack() as stack:
         folder, children = Path(name), []
         (folder / "job").write_bytes(pickle.dumps((function, arguments, trainer, defers)))
-        env = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+        env = {
+            "GLOO_SOCKET_IFNAME": "lo",
+            "TORCH_CPP_LOG_LEVEL": "ERROR",
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(sys.path),
+        }
         # Children inherit the blocked signals, and so survive one that comes before their handler is in place.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:

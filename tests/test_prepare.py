@@ -10,6 +10,7 @@ from helpers import assert_same_state, held_out_requests, ids_of, last_state, pr
 
 from quorank.data.dataset import Dataset
 from quorank.data.errors import QuorankError
+from quorank.data.fields import numbers_of
 from quorank.data.synthetic import write_synthetic_log
 from quorank.pipelines.train import train
 
@@ -80,9 +81,24 @@ def test_extreme_integer_ids_stay_distinct_and_a_null_is_counted(tmp_path):
 
 
 def test_text_ids_keep_their_spelling(tmp_path):
-    data = prepared(tmp_path, HEADER + "NA,007,1\nNA,7,2\nNA,null,3\nNA,7.0,4\n,x,5\nNA,y,\n")
-    assert sequences(data) == {"NA": ["007", "7", "null", "7.0"]}
+    data = prepared(tmp_path, HEADER + "NA,007,1\nNA,7,2\nNA,null,3\nNA,7.10,4\n,x,5\nNA,y,\n")
+    assert sequences(data) == {"NA": ["007", "7", "null", "7.10"]}
     assert data.manifest.report.dropped == {"no user id": 1, "no readable time": 1}
+
+
+def test_one_id_saved_in_two_ways_is_one_id(tmp_path):
+    data = prepared(tmp_path, HEADER + "12,caf\u00e9,1\n12.0,cafe\u0301\0,2\n")
+    assert data.manifest.report.users == data.manifest.report.items == 1
+
+
+def test_numbers_are_read_as_people_write_them_or_refused():
+    written = ["2,5", "-0,125", "1,926.19", "1.926,19", "1,000,000", "1e3", " 7 ", "n/a", None]
+    np.testing.assert_array_equal(
+        numbers_of(pa.array(written), "x"), [2.5, -0.125, 1926.19, 1926.19, 1e6, 1e3, 7, np.nan, np.nan]
+    )
+    for value, message in (("1,926", "decimal point or not"), ("about 5", "about 5")):
+        with pytest.raises(QuorankError, match=message):
+            numbers_of(pa.array([value]), "x")
 
 
 def test_ids_that_a_dataframe_made_floats_are_integers_again_or_refused(tmp_path):

@@ -53,11 +53,13 @@ def _infer_kind(values: Column, separator: str) -> Kind:
         return "multi"
     if pc.count_distinct(text).as_py() <= _BUCKETS or pc.any(pc.match_substring_regex(text, r"^0\d+$")).as_py():
         return "categorical"
-    try:
-        numbers_of(values, "")
-    except QuorankError:
-        return "categorical"
-    return "numeric"
+    # A few stray words among numbers are an error to report, not a reason to lose the column.
+    numeric = pc.mean(pc.match_substring_regex(text, r"^[+-]?[\d.,]+([eE][+-]?\d+)?$")).as_py() > 0.9
+    return (
+        "numeric"
+        if numeric or pa.types.is_temporal(values.type) or pa.types.is_floating(values.type)
+        else "categorical"
+    )
 
 
 def _quantiles(values: np.ndarray, weights: np.ndarray) -> tuple[float, ...]:
@@ -158,7 +160,7 @@ class AttributeFile:
         indices = maker.catalogue.vocabulary(owner).encode(ids)
         described, trained = np.count_nonzero(counts[np.unique(indices)]), np.count_nonzero(counts)
         if trained and not described:
-            example = f"are its ids, such as {ids[0]}, spelled the same?" if len(ids) else "it has no rows"
+            example = f"are its ids, such as {ids[0]}, spelled the same?" if len(ids) else "it has no ids"
             raise QuorankError(f"{self.label} describes no {owner} of the log; {example}")
         notes = [f"{self.label} describes {described:,} of the {trained:,} {owner}s with training events"]
         notes += [maker.add(f, by_index(self.table[f.name], indices, len(counts)), counts) for f in self.features]

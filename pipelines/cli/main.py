@@ -1,9 +1,11 @@
 """The entry point, and what becomes of each kind of failure."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import cast
 
 from ...data.errors import QuorankError, TrainingFailed
 from ...slurm.signals import Interrupted, deferring_signals
@@ -30,6 +32,7 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> None:
     # Every rank would repeat DDP's advice on its own options, which is not for our users.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
     status = run(sys.argv[1:])
     if "torch" in sys.modules:
         # The interpreter's teardown takes a second with torch loaded, and may wait for a dead rank.
