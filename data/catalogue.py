@@ -41,6 +41,11 @@ class Catalogue:
             self._arrays[name] = mapped(self.folder / f"{name}.npy")
         return self._arrays[name]
 
+    def open_all(self) -> None:
+        """Hold on to every file now, so that replacing the folder later cannot mix two models."""
+        for path in self.folder.iterdir():
+            (self._array if path.suffix == ".npy" else self.vocabulary)(path.stem)
+
     def counts(self, name: str) -> np.ndarray:
         """Training events for each index of a field."""
         return self._array(f"{name}.counts")

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from itertools import islice
@@ -13,6 +14,7 @@ import pyarrow.csv as arrow_csv
 
 from .errors import QuorankError
 from .listing import File
+from .settings import TextFormat
 
 MAX_ROW_BYTES = 1 << 22
 _SEPARATORS = (",", "\t", ";", "|", "::")
@@ -45,10 +47,11 @@ def _cells(line: str, separator: str) -> list[str]:
 
 class DelimitedFile:
     def __init__(
-        self, file: File, separator: str | None, encoding: str, names: Sequence[str], score: Callable[[list[str]], int]
+        self, file: File, text_format: TextFormat, names: Sequence[str], score: Callable[[list[str]], int]
     ) -> None:
         """Without `names`, the header is the first line that `score` finds most of the wanted columns in."""
-        self._file, self._encoding = file, encoding
+        self._file, self._encoding, self._quoting = file, text_format.encoding, text_format.quoting
+        separator = text_format.separator
         with self._text() as text:
             head = list(islice(iter(lambda: text.readline(csv.field_size_limit()), ""), _HEAD_LINES))
         options = [
@@ -74,9 +77,25 @@ class DelimitedFile:
     def _text(self) -> io.TextIOWrapper:
         return io.TextIOWrapper(self._file.open(), self._encoding, newline="")
 
+    def _refuse_swallowed_rows(self, batch: pa.RecordBatch) -> None:
+        """A quote that was never meant to open a cell takes in all rows up to the next one."""
+        mark = re.escape(self._separator)
+        cell = rf"(?:[^\n{mark} ][^\n{mark}]*)?"
+        row = rf"\n{cell}(?:{mark}{cell}){{{min(len(self.names), 999) - 1}}}(?:\n|$)"
+        for column in batch.columns:
+            if pc.any(pc.match_substring(column, "\n")).as_py() and len(self.names) > 1:
+                for value in column.filter(pc.match_substring_regex(column, row))[:1].cast(pa.binary()):
+                    raise QuorankError(
+                        f"{self._file.path}: a quote opens a cell that seems to swallow later rows, at "
+                        f"{value.as_py()[:60].decode(errors='replace')!r}; pass --quoting off if quotes are plain "
+                        "text in this file, or --quoting on if the cell is right"
+                    )
+
     def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         long = len(self._separator.encode()) > 1
         places = [str(self.names.index(name)) for name in columns]
+        quoted = not long and self._quoting != "off"
+        every = [str(place) for place in range(len(self.names))]
         malformed: list[str] = []
 
         def skip_if_blank(row: Any) -> str:
@@ -90,7 +109,7 @@ class DelimitedFile:
             with arrow_csv.open_csv(
                 _Translated(self._text(), self._separator) if long else self._file.open(),
                 arrow_csv.ReadOptions(
-                    column_names=[str(place) for place in range(len(self.names))],
+                    column_names=every,
                     skip_rows=self._skip,
                     encoding="utf8" if long else self._encoding,
                     block_size=MAX_ROW_BYTES,
@@ -98,20 +117,25 @@ class DelimitedFile:
                 ),
                 arrow_csv.ParseOptions(
                     delimiter=_UNIT_SEPARATOR if long else self._separator,
-                    quote_char=False if long else '"',
-                    newlines_in_values=not long,
+                    quote_char=quoted and '"',
+                    newlines_in_values=quoted,
                     invalid_row_handler=skip_if_blank,
                 ),
                 arrow_csv.ConvertOptions(
-                    include_columns=places,
-                    column_types=dict.fromkeys(places, pa.string()),
+                    column_types=dict.fromkeys(every, pa.binary()) | dict.fromkeys(places, pa.string()),
                     null_values=[""],
                     strings_can_be_null=True,
                 ),
             ) as reader:
                 for batch in reader:
+                    if quoted and self._quoting == "auto":
+                        self._refuse_swallowed_rows(batch)
                     filled = reduce(pc.or_, (column.is_valid() for column in batch.columns))
-                    yield (batch.filter(filled) if filled.false_count else batch).rename_columns(list(columns))
+                    yield (
+                        (batch.filter(filled) if filled.false_count else batch)
+                        .select(places)
+                        .rename_columns(list(columns))
+                    )
         except pa.ArrowInvalid as error:
             if malformed:
                 raise QuorankError(f"{self._file.path}: {malformed[0]}") from error

@@ -124,6 +124,7 @@ class RequestEncoder:
         users = np.full(len(table), UNKNOWN, np.int32)
         if USER_ID in table.column_names:
             users = self._indices(USER, table[USER_ID], USER_ID)
+        if USER_ID in table.column_names or self.needs_user:
             self.tally["unknown users"] += int((users == UNKNOWN).sum())
         self.tally.update(
             {

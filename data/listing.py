@@ -66,6 +66,10 @@ def list_files(location: str) -> list[File]:
             f"{shown(location)} cannot be listed: {str(error).replace(location, shown(location))}"
         ) from error
 
+    if any(info.base_name in ("_delta_log", ".hoodie") for info in found):
+        raise QuorankError(
+            f"{shown(location)} is a Delta or Hudi table, whose files include deleted rows; export a snapshot"
+        )
     files = []
     for info in sorted(found, key=lambda info: _natural(info.path)):
         below = PurePosixPath(info.path).relative_to(root).parts

@@ -2,7 +2,7 @@
 
 import codecs
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import yaml
 from pydantic import BaseModel, ByteSize, ConfigDict, Field, PositiveInt, field_validator
@@ -50,6 +50,8 @@ class TextFormat(Section):
     """Between the cells of a text file. By default the header shows it: comma, tab, semicolon, | or ::."""
     encoding: str = "utf-8"
     """Of a text file, such as latin-1 or utf-16."""
+    quoting: Literal["auto", "on", "off"] = "auto"
+    """Whether a double quote encloses a cell. auto is on, but refuses a cell that seems to swallow rows."""
     list_separator: str = Field(default="|", min_length=1)
     """Between the values of a text cell that holds a list."""
 

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.json as arrow_json
 import pyarrow.parquet as pq
 
-from .delimited import MAX_ROW_BYTES, DelimitedFile
+from .delimited import DelimitedFile
 from .errors import QuorankError
+from .json_lines import JsonLinesFile
 from .listing import File, list_files, shown
 from .settings import TextFormat
 
@@ -39,24 +39,20 @@ class _Part:
         self.file = file
         with file.open() as stream:
             start = stream.read(64)
-        self._parquet = start.startswith(b"PAR1") or file.path.endswith(".parquet")
-        self._delimited = None
-        if self._parquet:
+        parquet = start.startswith(b"PAR1") or file.path.endswith(".parquet")
+        self._text: DelimitedFile | JsonLinesFile | None = None
+        if parquet:
             stored = pq.read_schema(file.path, filesystem=file.system)
         elif start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
-            stored = self._open_json().schema
+            self._text = JsonLinesFile(file)
+            stored = self._text.schema
         else:
             loose = {_loose(name) for name in wanted}
-            self._delimited = DelimitedFile(
-                file, text.separator, text.encoding, names, lambda cells: len(loose & set(map(_loose, cells)))
-            )
-            stored = pa.schema([(name, pa.string()) for name in self._delimited.names])
+            self._text = DelimitedFile(file, text, names, lambda cells: len(loose & set(map(_loose, cells))))
+            stored = pa.schema([(name, pa.string()) for name in self._text.names])
         self._stored = stored.names
         fields = [(f.name, f.type.value_type if pa.types.is_dictionary(f.type) else f.type) for f in stored]
         self.fields = fields + [(name, pa.string()) for name in file.partitions if name not in stored.names]
-
-    def _open_json(self) -> pa.RecordBatchReader:
-        return arrow_json.open_json(self.file.open(), arrow_json.ReadOptions(block_size=MAX_ROW_BYTES))
 
     def find(self, name: str) -> tuple[str, pa.DataType] | None:
         matches = [f for f in self.fields if f[0] == name] or [f for f in self.fields if _loose(f[0]) == _loose(name)]
@@ -74,13 +70,7 @@ class _Part:
     def batches(self, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         names = [self.require(name)[0] for name in schema.names]
         stored = [name for name in dict.fromkeys(names) if name in self._stored]
-        if self._delimited is not None:
-            batches = self._delimited.batches(stored)
-        elif self._parquet:
-            batches = self._parquet_batches(stored)
-        else:
-            batches = self._open_json()
-        for batch in batches:
+        for batch in self._text.batches(stored) if self._text else self._parquet_batches(stored):
             columns = [
                 batch[name]
                 if name in stored

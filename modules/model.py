@@ -52,6 +52,9 @@ class Network(nn.Module):
             else:
                 states.append(self.encoder(history))
         users = take(torch.cat([*states, self.no_history]), batch.readout) + embedded.side
+        if embedded.user.requires_grad:
+            # A rank whose batch has no history must still join the sharded user table's backward exchange.
+            users = users + 0 * embedded.user
         return self.head(users, embedded.items, batch.candidates, adaptation.patches if adaptation else {})
 
 

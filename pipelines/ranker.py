@@ -50,6 +50,7 @@ class Ranker:
     def __init__(self, folder: Path, manifest: ExportManifest, model: RankingModel, device: torch.device) -> None:
         self.manifest, self.model, self._device = manifest, model, device
         self.collator = Collator(Catalogue(folder, manifest.fields), row_maps(folder, manifest.layouts))
+        self.collator.catalogue.open_all()
         self.encoder = RequestEncoder(self.collator.catalogue, list(self.collator.row_maps), manifest.max_history)
 
     @classmethod
@@ -79,19 +80,21 @@ class Ranker:
         """Rank one request. `history` is oldest first, and `context` holds the columns given to `prepare --context`."""
         if isinstance(history, str) or isinstance(candidates, str):
             raise QuorankError("history and candidates must be lists of ids, not text")
-        context, candidates = context or {}, list(candidates)
+        context, history, candidates = context or {}, _plain(history), _plain(candidates)
         for name in context.keys() - set(self.encoder.context_columns):
             raise QuorankError(f"the model has no context column {name!r}; it has {self.encoder.context_columns}")
         columns = {HISTORY: _one_list(history), CANDIDATES: _one_list(candidates)}
         if user is not None:
-            columns[USER_ID] = _one_list([user]).values
+            columns[USER_ID] = _one_list(_plain([user])).values
         columns |= {name: pa.array([context.get(name)]) for name in self.encoder.context_columns}
         scores = self._score(pa.record_batch(columns), adapter)
         return Ranking([candidates[i] for i in np.argsort(-scores, kind="stable")], scores.tolist())
 
     def rank_table(self, requests: pa.Table | pa.RecordBatch, adapter: bool = True) -> pa.Table:
         """Rank many requests. Returns `user_id` if given, `candidates`, `scores` and `ranked`, in input order."""
-        for name in {HISTORY, CANDIDATES, *self.encoder.context_columns} - set(requests.column_names):
+        for name in {HISTORY, CANDIDATES, *[USER_ID] * self.encoder.needs_user, *self.encoder.context_columns} - set(
+            requests.column_names
+        ):
             raise QuorankError(f"the requests have no column {name!r}. Their columns are: {requests.column_names}")
         table = pa.table(requests)
         budget = places_per_batch(self._device)
@@ -111,9 +114,19 @@ class Ranker:
             return self.model(batch, adapter)[batch.mask].cpu().numpy()
 
 
+def _plain(ids: Any) -> list[Any]:
+    """Python values, from a list, or an array or tensor of any library."""
+    if hasattr(ids, "tolist"):
+        return ids.tolist()
+    return [value.item() if isinstance(value, Tensor | np.generic) else value for value in ids]
+
+
 def _one_list(ids: Sequence[Any]) -> pa.ListArray:
     try:
         values = pa.array(ids)
     except (pa.ArrowException, OverflowError):  # Mixed types, or integers past 64 bits.
+        for value in ids:
+            if not isinstance(value, int | str | None):
+                raise QuorankError(f"{value!r} is not an id; ids must be integers or text") from None
         values = pa.array([None if value is None else str(value) for value in ids])
     return pa.ListArray.from_arrays([0, len(values)], values)

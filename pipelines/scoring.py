@@ -22,8 +22,9 @@ def held_out(
     run: Run, world: World, split: Split, limit: int | None = None, resampler: Sampler | None = None
 ) -> Iterator[Requests]:
     """Every rank gets the same number of batches, empty ones if need be, since a sharded lookup is collective."""
-    history = run.settings.data.max_history
-    size = world.ranks * max(places_per_batch(world.device) // (history + run.data.manifest.most_candidates), 1)
+    history, widest = run.settings.data.max_history, run.data.manifest.most_candidates
+    # Few requests are as wide as the widest, so a batch that holds one may pass the budget up to 16 times.
+    size = world.ranks * max(places_per_batch(world.device) // (history + min(widest, max(64, widest // 16))), 1)
     stream = held_out_stream(run.data, split, history, size, limit, resampler, world.rank, world.ranks)
     return map(stream.requests, range(stream.steps_per_epoch))
 

@@ -32,7 +32,7 @@ _SETTINGS = {
     "model": {"dim": 16, "hidden": 16, "head_hidden": 2, "dropout": 0},
     "data.negatives": 3,
     "base": {"max_steps": _STEPS, "batch_size": 512},
-    "adapter.max_epochs": 0,
+    "adapter": {"max_steps": _STOP, "batch_size": 256},
     "checkpoint.every_steps": _STOP,
     "wandb.mode": "disabled",
 }
@@ -61,6 +61,7 @@ def selftest_on_ranks(world: World, parent: Path) -> list[Check]:
         "shared folder": suite.shared_folder,
         "sharded equals replicated": suite.placements,
         "save and resume": suite.resume,
+        "stage 2 in bf16 leaves the base alone": suite.adapter,
     }
     try:
         for name, step in steps.items():
@@ -117,12 +118,14 @@ class _Suite:
         seen = (self.folder / "data").exists()
         return seen, str(self.folder.parent) + ("" if seen else " is not shared with rank 0; choose another --folder")
 
-    def _train(self, placement: str) -> State:
-        folder = self.folder / placement
+    def _train(self, placement: str, precision: str = "32") -> State:
+        folder = self.folder / f"{placement}-{precision}"
         if self.world.rank == 0:
             with locked(folder):
                 plan_run(
-                    self.folder / "data", folder, settings_from(_SETTINGS | {"embedding.placement": placement})
+                    self.folder / "data",
+                    folder,
+                    settings_from(_SETTINGS | {"embedding.placement": placement, "trainer.precision": precision}),
                 ).write()
         self.world.gather(None)
         train_stages(self.world, folder, ["base"])
@@ -139,10 +142,21 @@ class _Suite:
         return self._compare(self._train("replicated"), 1e-5)
 
     def resume(self) -> tuple[bool, str]:
-        checkpoints = self.folder / "sharded" / "checkpoints"
+        checkpoints = self.folder / "sharded-32" / "checkpoints"
         if self.world.rank == 0:
             shutil.rmtree(checkpoints / checkpoint_name("base", _STEPS))
         self.world.gather(None)
         if not list_checkpoints(checkpoints):
             return False, f"no checkpoint of step {_STOP} is visible"
         return self._compare(self._train("sharded"), 0)
+
+    def adapter(self) -> tuple[bool, str]:
+        base, folder = self._train("sharded", "bf16"), self.folder / "sharded-bf16"
+        train_stages(self.world, folder, ["adapter"])
+        final = read_state(folder / "checkpoints" / checkpoint_name("adapter", _STOP))
+        moved = [name for name in base.keys() & final.keys() if not torch.equal(base[name], final[name])]
+        learned = bool(final["adapter.film.0.2.weight"].any())
+        return (
+            learned and not moved,
+            f"{len(moved)} base tensors moved; the adapter {'did' if learned else 'did not'}",
+        )

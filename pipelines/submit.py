@@ -61,16 +61,16 @@ def _submit_training(command: Namespace, arguments: list[str], resources: Resour
     for job in recorded_jobs(logs):
         if (state := state_of(job)).startswith(ACTIVE_STATES):
             raise QuorankError(f"{command.out} already has job {job}, which is {state}; wait for it or scancel it")
-    if run.settings.trainer.accelerator == ("cpu" if resources.gpus_per_node else "cuda"):
-        raise QuorankError(
-            f"trainer.accelerator is {run.settings.trainer.accelerator}, "
-            f"but --gpus-per-node is {resources.gpus_per_node}"
-        )
     left = [stage for stage in run.stages(command.stage) if not run.progress().finished(stage)]
     if second := resources.for_adapter():
         steps = [(second if stage == "adapter" else resources, [*arguments, "--stage", stage]) for stage in left]
     else:
         steps = [(resources, arguments)] * bool(left)
+    for used, _ in steps:
+        if (accelerator := run.settings.trainer.accelerator) == ("cpu" if used.gpus_per_node else "cuda"):
+            raise QuorankError(
+                f"trainer.accelerator is {accelerator}, but a job asks for {used.gpus_per_node} GPUs a node"
+            )
     jobs = submit_chain(steps, logs, dry_run)
     for job in jobs:
         if job.id:

@@ -63,12 +63,16 @@ class World:
 
 def _device(place: Place, accelerator: str) -> torch.device:
     gpus = 0 if accelerator == "cpu" else torch.cuda.device_count()
+    if gpus == 0 and accelerator == "auto" and int(os.environ.get("SLURM_GPUS_ON_NODE", 0)):
+        raise QuorankError("this job holds GPUs, but torch sees none; install torch's CUDA build, or ask for no GPUs")
     if gpus == 0 and accelerator != "cuda":
         return torch.device("cpu")
-    if gpus == 1 and "SLURM_GPUS_PER_TASK" in os.environ:
-        return torch.device("cuda", 0)
-    if gpus < place.local_ranks:
-        raise QuorankError(f"{place.local_ranks} ranks on this node need a GPU each, but torch sees {gpus}")
+    # TorchRec takes it for granted that rank r has GPU r modulo the ranks of a node.
+    if gpus < place.local_ranks or place.local_rank != place.rank % place.local_ranks:
+        raise QuorankError(
+            f"{place.local_ranks} ranks on this node need a GPU each, and torch sees {gpus}; under SLURM, let every "
+            "task see all GPUs of its node (--gres, not --gpus-per-task) and keep the block distribution"
+        )
     return torch.device("cuda", place.local_rank)
 
 

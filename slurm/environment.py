@@ -53,11 +53,20 @@ def _slurm_place() -> Place:
     counts = {int(count) for count in re.findall(r"(?:^|,)(\d+)", spread)}
     if len(counts) > 1:
         raise QuorankError(f"srun spread the tasks unevenly over the nodes ({spread}); set --ntasks-per-node")
-    host = env.get("MASTER_ADDR") or env["SLURM_LAUNCH_NODE_IPADDR"]
+    host = env.get("MASTER_ADDR") or _first_node()
     # Jobs that run at the same time have near ids, and so different ports.
     port = env.get("MASTER_PORT") or 10_000 + (int(env["SLURM_JOB_ID"]) * 4 + int(env["SLURM_STEP_ID"]) % 4) % 20_000
     rank, ranks, local_rank = (int(env[f"SLURM_{name}"]) for name in ("PROCID", "STEP_NUM_TASKS", "LOCALID"))
     return Place(rank, ranks, local_rank, counts.pop(), f"tcp://{host}:{port}", int(env.get("SLURM_CPUS_PER_TASK", 1)))
+
+
+def _first_node() -> str:
+    """The node of rank 0. Where srun itself runs on it, SLURM gives an address that needs no name lookup."""
+    env = os.environ
+    step, job = (
+        re.sub(r"\[(\d+)[^]]*]", r"\1", env[f"SLURM_{kind}_NODELIST"]).split(",")[0] for kind in ("STEP", "JOB")
+    )
+    return env["SLURM_LAUNCH_NODE_IPADDR"] if env.get("ENVIRONMENT") == "BATCH" and step == job else step
 
 
 def job_ids() -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from ..data.errors import QuorankError
 
 ACTIVE_STATES = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "REQUEUED")
 _JOBS = "jobs"
+_RETRY_PAUSES = (0, 2, 8)
 
 
 def _run(*command: str) -> str:
@@ -56,13 +58,21 @@ def requeue_if_running() -> str | None:
     job = current_job()
     if job is None:
         return None
-    if not (state := state_of(job)).startswith("RUNNING"):
-        return f"Job {job} is {state}, so it does not requeue itself"
-    try:
-        _run("scontrol", "requeue", job)
-    except QuorankError as error:
-        return f"Job {job} could not be requeued ({error}); submit it again"
-    return f"Requeued job {job}"
+    problem = None
+    for pause in _RETRY_PAUSES:  # A busy controller times out now and then.
+        time.sleep(pause)
+        state = state_of(job)
+        if not state.startswith(("RUNNING", "unknown")):
+            return f"Job {job} is {state}, so it does not requeue itself"
+        try:
+            if state.startswith("unknown"):
+                raise QuorankError(state)
+            _run("scontrol", "requeue", job)
+        except QuorankError as error:
+            problem = error
+        else:
+            return f"Requeued job {job}"
+    return f"Job {job} could not be requeued ({problem}); submit it again"
 
 
 def recorded_jobs(folder: Path) -> list[str]:

@@ -14,6 +14,7 @@ from quorank.pipelines.planning import plan
 from quorank.pipelines.run import Run
 from quorank.pipelines.settings import Cluster, load_settings
 from quorank.pipelines.submit import submit
+from quorank.slurm.environment import external_place
 from quorank.slurm.settings import Resources, seconds_in
 
 
@@ -180,3 +181,22 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(run, tmp_path):
     assert page.count("<svg") == 4
     assert "<script" not in page and "&lt;script&gt;$x^$" in page
     assert not re.search(r'(src|href)="(?!#)', page)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "batch", "host"),
+    [
+        ("gpu[07-09,12],big3", False, "gpu07"),
+        ("a,b[1-2]", False, "a"),
+        ("r[1-2]n[3,4]", False, "r1n3"),
+        ("a,b", True, "127.0.0.9"),
+    ],
+)
+def test_ranks_meet_on_the_node_of_rank_zero(monkeypatch, nodes, batch, host):
+    step = {"STEP_NUM_TASKS": 4, "STEP_TASKS_PER_NODE": "1(x4)", "PROCID": 2, "LOCALID": 0, "JOB_ID": 5, "STEP_ID": 0}
+    for name, value in (
+        step | {"STEP_NODELIST": nodes, "JOB_NODELIST": nodes, "LAUNCH_NODE_IPADDR": "127.0.0.9"}
+    ).items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    monkeypatch.setenv("ENVIRONMENT", "BATCH" if batch else "")
+    assert external_place().rendezvous == f"tcp://{host}:10020"

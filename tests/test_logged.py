@@ -139,7 +139,7 @@ def test_appended_requests_are_added_once(tmp_path):
     later = PrepareSettings(append=first.folder, requests=str(as_lists(tmp_path, REQUESTS[600:])["requests"]))
     report = prepare(None, tmp_path / "more", later)
     assert in_order(held_out_requests(type(first)(tmp_path / "more"), "logged")) == expected(USABLE)
-    assert report.dropped["a request that the earlier data has"] == sum(
+    assert report.dropped["a copy of an earlier request"] == sum(
         len(r["labels"]) for r in REQUESTS[600:700] if r in USABLE
     )
 
@@ -151,6 +151,8 @@ def test_appended_requests_are_added_once(tmp_path):
         ({"labels": [1, 5]}, "holds '5'; labels must be 0 or 1"),
         ({"timestamp": 1_700_000_000_000}, "different units"),
         ({"timestamp": "2024-01-01"}, "different units"),
+        ({"user_id": "u1"}, "no user of the logged requests is in the log"),
+        ({"candidates": ["sku1", "sku2"]}, "no item of the logged requests is in the log"),
         ({"labels": [0, 0]}, "no logged request with both"),
     ],
 )
@@ -158,6 +160,23 @@ def test_requests_that_cannot_be_right_are_refused(tmp_path, change, message):
     request = {"user_id": 1, "timestamp": 5, "candidates": [1, 2], "labels": [1, 0]} | change
     with pytest.raises(QuorankError, match=message):
         prepared(tmp_path, LOG, **as_lists(tmp_path, [request]), split="none")
+
+
+def test_a_click_row_beside_its_impression_and_a_request_sent_twice_count_once(tmp_path):
+    request = {"user_id": 1, "timestamp": 500, "candidates": [23, 50, 23], "labels": [0, 0, 1]}
+    other = request | {"candidates": [23, 51, 52]}
+    data = prepared(tmp_path, LOG, **as_lists(tmp_path, [request, other, request]), split="none")
+    kept = [(r["candidates"], r["labels"]) for r in held_out_requests(data, "logged")]
+    assert kept == [(["50", "23"], [0, 1]), (["23", "51", "52"], [0, 0, 1])]
+
+
+def test_rows_are_filtered_by_date(tmp_path):
+    days = np.datetime64("2024-01-01") + np.array(LOG["timestamp"])
+    for name, times in {"typed": days, "text": days.astype(str)}.items():
+        data = prepared(tmp_path / name, LOG | {"timestamp": times}, where=("timestamp < 2024-01-11",))
+        assert data.manifest.report.events == sum(time < 10 for time in LOG["timestamp"])
+    with pytest.raises(QuorankError, match="holds dates"):
+        prepared(tmp_path, LOG | {"timestamp": days}, where=("timestamp < 1704067200",))
 
 
 def test_a_split_by_time_keeps_the_future_out_of_training(tmp_path):

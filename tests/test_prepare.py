@@ -234,6 +234,7 @@ def test_a_truncated_part_is_named_before_any_work(tmp_path, spark, monkeypatch)
         ("", "is empty"),
         (HEADER + ",a,1\n", "no usable rows: 1 with no user id"),
         (CLEAN + "u,x,4,extra\n", "row 6 has 4 cells, not 3"),
+        (HEADER + "u,a,1700000000\nu,b,1600000000000\n", "different units"),
         (HEADER + "u,a,1\nu,b,soon\n", "cannot be read, such as 'soon'"),
     ],
 )
@@ -241,6 +242,32 @@ def test_bad_input_is_named_and_leaves_nothing_behind(tmp_path, log, message):
     with pytest.raises(QuorankError, match=message):
         prepared(tmp_path, log)
     assert [path.name for path in tmp_path.iterdir()] == ["log.csv"]
+
+
+@pytest.mark.parametrize("closed", ["", '"'])
+def test_a_stray_quote_never_loses_rows(tmp_path, closed):
+    log = f'user_id\titem_id\ttimestamp\tquery\nu\ta\t1\t"red shoes\nu\tb\t2\thats\nu\tc\t3\ttv 55{closed}\n'
+    with pytest.raises(QuorankError, match="--quoting off"):
+        prepared(tmp_path, log)
+    assert sequences(prepared(tmp_path, log, quoting="off")) == {"u": list("abc")}
+
+
+def test_a_quoted_cell_may_hold_lines_of_prose(tmp_path):
+    log = 'user_id,item_id,timestamp,review\nu,a,1,"Fine.\nRed, white, blue, and cheap.\n"\nu,b,2,\n'
+    assert sequences(prepared(tmp_path, log)) == {"u": list("ab")}
+
+
+def test_json_keys_that_are_not_used_may_hold_anything(tmp_path):
+    rows = [
+        {"user_id": 1, "item_id": "2024-01-01", "timestamp": time, "extra": [7, "x", {}][time]} for time in range(3)
+    ]
+    assert sequences(prepared(tmp_path, "\n".join(map(json.dumps, rows)))) == {"1": ["2024-01-01"] * 3}
+
+
+def test_a_delta_table_is_refused(tmp_path, spark):
+    (spark / "_delta_log").mkdir()
+    with pytest.raises(QuorankError, match="deleted rows"):
+        prepared(tmp_path, spark, time="dt")
 
 
 def test_other_files_are_never_overwritten(tmp_path):
@@ -290,6 +317,7 @@ def test_the_kinds_of_attributes_are_inferred_or_given(tmp_path):
     ids = np.arange(200)
     items = {
         "item_id": ids,
+        "nested": [{"a": 1}] * 200,
         "title": [f"title {i}" for i in ids],
         "price": np.where(ids % 9 == 0, np.nan, ids / 7),
         "brand": [f"brand {i % 40}" for i in ids],

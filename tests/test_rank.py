@@ -152,6 +152,26 @@ def test_rank_overwrites_nothing_but_its_own_output(model, requests, tmp_path):
         rank(model, tmp_path / "requests.parquet", tmp_path / "requests.parquet", devices=1)
 
 
+def test_ids_may_come_as_arrays_or_tensors(ranker):
+    expected = ranker.rank(["3", "4"], [5, 6, 7]).scores
+    for make in (np.array, torch.tensor, lambda ids: list(torch.tensor(ids))):
+        assert ranker.rank(make([3, 4]), make([5, 6, 7])).scores == expected
+    with pytest.raises(QuorankError, match="is not an id"):
+        ranker.rank([object()], [5])
+
+
+def test_a_loaded_model_outlives_its_folder(model, ranker, tmp_path):
+    loaded = Ranker.load(shutil.copytree(model, tmp_path / "model"))
+    shutil.rmtree(tmp_path / "model")
+    assert loaded.rank([3], [5, 6], user=1) == ranker.rank([3], [5, 6], user=1)
+
+
+def test_an_empty_request_keeps_its_row_and_a_blank_line_has_none(model, tmp_path):
+    (tmp_path / "r.csv").write_text("request,history,candidates\na,1,2|3\nb,,\n,,\nc,1,4\n")
+    rank(model, tmp_path / "r.csv", tmp_path / "out.parquet", devices=1)
+    assert pq.read_table(tmp_path / "out.parquet")["candidates"].to_pylist() == [["2", "3"], None, ["4"]]
+
+
 def test_too_many_candidates_are_refused(ranker):
     with pytest.raises(QuorankError, match="the limit is 100,000"):
         ranker.rank([], range(100_001))

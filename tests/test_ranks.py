@@ -51,6 +51,11 @@ CASES = {
     "sasrec with two widths of table": SHARDED | {"model.encoder": "sasrec", "embedding.combine": "concat"},
     "a user table, fine-tuned": SHARDED | {"model.encoder": "shan", "adapter.schedule": "finetune"},
     "a rank with no requests": SHARDED | {"base.batch_size": 1, "adapter.batch_size": 1},
+    "only the user table sharded, and a rank with no requests": {
+        "embedding.tables.user.placement": "sharded",
+        "model.encoder": "mf",
+        "base.batch_size": 1,
+    },
     "mixed placements": {"embedding.tables.item.placement": "sharded"},
     "replicated": {"embedding.placement": "replicated"},
 }

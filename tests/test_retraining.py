@@ -53,6 +53,16 @@ def test_appending_equals_preparing_everything_and_keeps_the_indices(data, next_
     ).all()
 
 
+@pytest.mark.parametrize("split", ["last", "time"])
+def test_what_earlier_data_trained_on_is_never_held_out(data, tmp_path, split):
+    prepare(None, tmp_path / "all", PrepareSettings(append=data.folder, split="none"))
+    (tmp_path / "new.csv").write_text("user_id,item_id,timestamp\n0,1,1800000000\n")
+    prepare(tmp_path / "new.csv", tmp_path / "next", PrepareSettings(append=tmp_path / "all", split=split))
+    later = Dataset(tmp_path / "next")
+    assert later.manifest.report.training_events == data.manifest.report.events
+    assert [(r["user_id"], r["candidates"][0]) for r in held_out_requests(later)] == [("0", "1")]
+
+
 def id_vectors(run, checkpoint):
     state, assignment = (
         read_state(run / "checkpoints" / checkpoint),

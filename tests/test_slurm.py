@@ -10,6 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from helpers import QUORANK, assert_same_state, cli, curve, flags, held_out_requests, last_state, steps_done, wait_until
 from offline_wandb import attempts
 from slurm_cluster import Unavailable, slurm_cluster
@@ -87,12 +88,22 @@ def test_a_signalled_job_requeues_once_and_ends_as_an_uninterrupted_one(slurm, d
 
 
 def test_a_cancelled_job_saves_and_stays_cancelled_and_a_preempted_one_comes_back_once(slurm, data, tmp_path):
-    (job,) = submit(slurm, ["--nodes", 2, *CPU_NODES], "train", data.folder, "--out", tmp_path, *flags(ENDLESS))
-    wait_until(lambda: steps_done(tmp_path) >= 5)
+    (job,) = submit(
+        slurm,
+        ["--nodes", 2, *CPU_NODES],
+        "train",
+        data.folder,
+        "--out",
+        tmp_path,
+        *flags(ENDLESS | {"wandb.mode": "offline"}),
+    )
+    wait_until(lambda: steps_done(tmp_path) >= 5 and list(tmp_path.glob("wandb/offline-run-*/files/media")))
     slurm.run("scontrol", "requeue", job)
     wait_until(lambda: "Resuming" in log_of(tmp_path, job))
     resumed_at = steps_done(tmp_path)
-    wait_until(lambda: steps_done(tmp_path) > resumed_at)
+    wait_until(
+        lambda: steps_done(tmp_path) > resumed_at and len(list(tmp_path.glob("wandb/offline-run-*/files/media"))) == 2
+    )
     slurm.run("scancel", job)
     info = ended(slurm, job)
     assert (info["JobState"], info["Restarts"]) == ("CANCELLED", "1")
@@ -100,6 +111,8 @@ def test_a_cancelled_job_saves_and_stays_cancelled_and_a_preempted_one_comes_bac
     last = list_checkpoints(tmp_path / "checkpoints")[-1]
     assert int(last.split("-")[1]) >= steps_done(tmp_path)
     assert damage(tmp_path / "checkpoints" / last) is None
+    logged = [row["_step"] for attempt in attempts(tmp_path) for row in attempt["history"]]
+    assert logged == [row["step"] for row in curve(tmp_path)]
 
 
 def test_only_the_signalled_array_task_requeues(slurm, data, tmp_path):
@@ -132,7 +145,7 @@ def test_the_stages_run_as_dependent_jobs_and_a_failed_base_never_starts_the_ada
 def test_other_commands_are_submitted_and_jobs_share_a_node(slurm, data, run, model, tmp_path):
     pq.write_table(pa.Table.from_pylist(held_out_requests(data)), tmp_path / "requests.parquet")
     jobs = [
-        *submit(slurm, ["--gpus-per-node", 2, "--nodes", 1], "selftest", "--folder", tmp_path),
+        *submit(slurm, ["--nodes", 2, *CPU_NODES], "selftest", "--folder", tmp_path),
         *submit(
             slurm,
             ["--nodes", 2, *CPU_NODES],
@@ -147,7 +160,7 @@ def test_other_commands_are_submitted_and_jobs_share_a_node(slurm, data, run, mo
     ]
     assert [ended(slurm, job)["JobState"] for job in jobs] == ["COMPLETED"] * 4
     selftest = (slurm.folder / "quorank-jobs" / f"{jobs[0]}.log").read_text()
-    assert (selftest.count("ok  "), selftest.count("ranks: 2")) == (6, 1)
+    assert (selftest.count("ok  "), selftest.count("ranks: 2")) == (7, 1)
     assert "400 requests" in (tmp_path / "report.html").read_text()
     assert (tmp_path / "data" / "dataset.json").exists()
     rank(model, tmp_path / "requests.parquet", tmp_path / "one.parquet", devices=1)
@@ -156,6 +169,14 @@ def test_other_commands_are_submitted_and_jobs_share_a_node(slurm, data, run, mo
     assert [s for row in one["scores"] for s in row] == pytest.approx(
         [s for row in two["scores"] for s in row], abs=1e-5
     )
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="torch sees a GPU here")
+def test_a_job_that_holds_gpus_does_not_quietly_run_on_cpus(slurm):
+    (job,) = submit(slurm, ["--gpus-per-node", 2], "selftest")
+    info = ended(slurm, job)
+    assert (info["JobState"], info["NumTasks"]) == ("FAILED", "2")
+    assert "holds GPUs, but torch sees none" in (slurm.folder / "quorank-jobs" / f"{job}.log").read_text()
 
 
 def test_the_example_script_trains(slurm, data, tmp_path):

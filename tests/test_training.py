@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import pkgutil
 import shutil
 import signal
 
@@ -73,6 +74,29 @@ def test_a_stopped_run_resumes_bit_for_bit(data, straight, tmp_path, monkeypatch
     assert curve(tmp_path) == curve(straight)
     assert [row["loss"] for row in read_history(tmp_path)] == [row["loss"] for row in read_history(straight)]
     assert len({row["learning_rate"] for row in curve(straight)}) > 3
+
+
+@pytest.mark.parametrize("during", ["callbacks.supervisor.validate", "checkpoints.checksum"])
+def test_a_signal_during_a_validation_or_a_save_leaves_one_whole_checkpoint(
+    data, straight, tmp_path, monkeypatch, during
+):
+    original = pkgutil.resolve_name(f"quorank.pipelines.{during}")
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(
+            f"quorank.pipelines.{during}", lambda *args: os.kill(os.getpid(), signal.SIGUSR1) or original(*args)
+        )
+        train(data.folder, tmp_path, small(LONG), 1)
+    assert Run.open(tmp_path).progress().total_steps == read_history(tmp_path)[-1]["step"] < 100
+    assert not list((tmp_path / "checkpoints").glob(".*"))
+    train(data.folder, tmp_path, small(LONG), 1)
+    assert_same_state(last_state(tmp_path), last_state(straight))
+
+
+def test_stage_two_redoes_a_base_whose_checkpoints_are_damaged(data, straight, tmp_path):
+    train(data.folder, tmp_path, small(LONG), 1, stage="base")
+    (Run.open(tmp_path).best_checkpoint() / "__0_0.distcp").write_bytes(b"torn")
+    assert train(data.folder, tmp_path, small(LONG), 1, stage="adapter")["finished"]
+    assert_same_state(last_state(tmp_path), last_state(straight))
 
 
 def test_a_finished_run_is_left_alone(data, straight, capsys):

@@ -84,6 +84,11 @@ class FieldMaker:
         name, label = feature.name, f"{feature.owner} column {feature.column!r}"
         if name in self.catalogue.fields:
             raise QuorankError(f"two {feature.owner} columns are named like {feature.column!r}; use only one")
+        cell = values.type.value_type if is_list(values) else values.type
+        if pa.types.is_nested(cell) or pa.types.is_binary(cell) or pa.types.is_large_binary(cell):
+            if feature.asked_for:
+                raise QuorankError(f"{label} has type {values.type}; a feature holds text, numbers or lists of them")
+            return f"{label} is not used: it has type {values.type}"
         earlier = self.earlier if self.earlier and name in self.earlier.fields else None
         field = earlier.fields[name] if earlier else self._fit(feature, values, events)
         vocabulary, size = None, len(field.edges) + 2

@@ -1,7 +1,9 @@
 """Row filters such as `rating >= 4`. They are parsed here, so that users' text never becomes SQL."""
 
+import datetime as dt
 import operator
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +12,7 @@ import pyarrow.compute as pc
 
 from ..errors import QuorankError
 from ..fields import labels_of, numbers_of
+from .times import microseconds
 
 _FORM = re.compile(r"\s*(.+?)\s*(<=|>=|==|!=|<|>|=)\s*(.+?)\s*")
 _OPERATORS = {
@@ -22,7 +25,7 @@ _OPERATORS = {
 class Condition:
     column: str
     sign: str
-    value: float | str
+    value: float | str | dt.datetime
 
     @classmethod
     def parse(cls, text: str) -> "Condition":
@@ -33,19 +36,35 @@ class Condition:
                 f"--where {text!r} must be one comparison, such as 'rating >= 4'; repeat --where for more"
             )
         column, sign, value = match.groups()
+        column = column.strip("'\"")
+        with suppress(ValueError):
+            return cls(column, sign, float(value))
+        if sign in ("=", "==", "!="):
+            return cls(column, sign, value.strip("'\""))
         try:
-            return cls(column.strip("'\""), sign, float(value))
+            return cls(column, sign, dt.datetime.fromisoformat(value.strip("'\"")))
         except ValueError:
-            if sign not in ("=", "==", "!="):
-                raise QuorankError(f"--where {text!r}: {sign} needs a number") from None
-            return cls(column.strip("'\""), sign, value.strip("'\""))
+            raise QuorankError(f"--where {text!r}: {sign} needs a number, or a date such as 2024-05-31") from None
 
     def holds(self, batch: pa.RecordBatch) -> np.ndarray:
         """An empty cell meets no condition."""
         cells, compare, what = batch[self.column], _OPERATORS[self.sign], f"--where column {self.column!r}"
+        if isinstance(self.value, dt.datetime):
+            return compare(numbers_of(_as_dates(cells, what), what), microseconds(self.value))
         if not isinstance(self.value, str):
+            if pa.types.is_temporal(cells.type):
+                raise QuorankError(f"{what} holds dates; compare it with a date such as 2024-05-31")
             numbers = numbers_of(cells, what)
             value = np.float32(self.value) if cells.type == pa.float32() else self.value
             return compare(numbers, value) & ~np.isnan(numbers)
         equal = pc.equal(pc.utf8_lower(labels_of(cells, what)), self.value.lower())
         return np.asarray((pc.invert(equal) if self.sign == "!=" else equal).fill_null(False))
+
+
+def _as_dates(cells: pa.Array, what: str) -> pa.Array:
+    if pa.types.is_temporal(cells.type):
+        return cells
+    try:
+        return labels_of(cells, what).cast(pa.timestamp("us"))
+    except pa.ArrowInvalid as error:
+        raise QuorankError(f"{what} must hold timestamps, or ISO dates without a zone: {error}") from error

@@ -134,7 +134,8 @@ class Inputs:
     @property
     def options(self) -> dict[str, object]:
         """What a later --append starts from. Locations are left out: they may hold credentials."""
-        return self.settings.model_dump(mode="json", exclude=_NEVER_INHERITED | {"validation_from", "test_from"})
+        options = self.settings.model_dump(mode="json", exclude=_NEVER_INHERITED | {"validation_from", "test_from"})
+        return options | {"split": "time"} if self.settings.validation_from else options
 
     def _earlier_category(self) -> Feature | None:
         name = self.earlier and self.earlier.manifest.category

@@ -46,6 +46,9 @@ def prepare(log: str | Path | None, out: str | Path, settings: PrepareSettings |
                 connect(Path(scratch), settings.memory_limit) as db,
             ):
                 return _Preparation(inputs, db, draft).run()
+        except duckdb.ConversionException as error:
+            cause = str(error).splitlines()[0]
+            raise QuorankError(f"a column's type differs between the files; save it alike in all: {cause}") from error
         except (duckdb.OutOfMemoryException, duckdb.IOException) as error:
             cause = str(error).splitlines()[0]
             raise QuorankError(f"{cause}; raise --memory-limit or give --spill a folder with more room") from error
@@ -63,7 +66,11 @@ class _Preparation:
             if rows is not None:
                 self.staging.load(table, rows, self.settings.time_format)
         tally = self._write_clean_log()
-        notes = self._add_attributes()
+        notes = self._add_attributes() + self._check_requests()
+        if tally.kept_training:
+            notes.append(
+                f"{tally.kept_training:,} rows are not held out, because the earlier data trained on or after them"
+            )
         writer = self._write_splits()
         report = Report(
             rows_read=self.staging.rows_read,
@@ -159,6 +166,22 @@ class _Preparation:
                 f'SELECT "{feature.name}" AS value, count(*) AS n {training} GROUP BY value'
             ).to_arrow_table()
             notes.append(maker.add(feature, seen["value"], np.asarray(seen["n"])))
+        return notes
+
+    def _check_requests(self) -> list[str]:
+        """Requests whose ids are spelled unlike the log's would train on empty histories and unknown items."""
+        if not self.inputs.logged:
+            return []
+        notes = []
+        for owner in (USER, ITEM):
+            ids = f'SELECT bool_or(request IS NULL) AS in_log FROM clean GROUP BY "{owner}" HAVING count(request) > 0'
+            shown, known = self.db.sql(f"SELECT count(*), count_if(in_log) FROM ({ids})").fetchall()[0]
+            if shown and not known:
+                raise QuorankError(f"no {owner} of the logged requests is in the log; are their ids spelled the same?")
+            notes.append(f"{known or 0:,} of the {shown:,} {owner}s in logged requests have events")
+        if span := self.staging.longest_request:
+            apart = f"{span / 1e6:,.0f} seconds" if self.staging.dates else f"{span:,} units of time"
+            notes.append(f"the rows of one request lie up to {apart} apart, and it counts as made at its first")
         return notes
 
     def _write_splits(self) -> SplitWriter:

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..errors import QuorankError
+from ..hashing import uniforms
 from ..jagged import offsets_of
 
 TRAIN, VALIDATION, TEST = range(3)
@@ -67,12 +68,13 @@ class Splitter:
     users: int = 0
     ties: int = 0
     repeats: int = 0
+    kept_training: int = 0
 
     def __call__(self, block: pa.Table) -> pa.Table:
         block = self._without_duplicates(block)
         logged = "request" in block.column_names
         if logged:
-            block = self._with_usable_requests(block)
+            block = self._with_usable_requests(self._without_repeated_impressions(block))
         user, item, time = (np.asarray(block[name]) for name in ("user", "item", "time"))
         request = request_numbers(block)
         event = request == EVENT
@@ -80,6 +82,12 @@ class Splitter:
             split = np.searchsorted(self.cutoffs, time, side="right")
         else:
             split = _last_two(user, request == self.rows + np.arange(len(block)) if logged else event)
+        if "trained" in block.column_names:
+            # A run that starts from an earlier one must not be judged on what that one has learned.
+            trained, lengths = offsets_of(np.asarray(block["trained"].fill_null(False))), run_lengths(user)
+            known = np.repeat(trained[offsets_of(lengths)[1:]], lengths) > trained[:-1]
+            self.kept_training += int(np.count_nonzero(split[known]))
+            split[known], block = TRAIN, block.drop_columns("trained")
 
         np.add.at(self.item_counts, item[event & (split == TRAIN)], 1)
         np.add.at(self.user_counts, user[event & (split == TRAIN)], 1)
@@ -99,6 +107,25 @@ class Splitter:
         self.dropped["the user, item and time of an earlier row"] += len(duplicate)
         self.repeats += int(again.sum()) - len(duplicate)
         return block.take(np.delete(np.arange(len(block)), duplicate)) if len(duplicate) else block
+
+    def _without_repeated_impressions(self, block: pa.Table) -> pa.Table:
+        """Keep one row for each item of a request, a positive one if there is any, and one copy of each request."""
+        request, item = request_numbers(block), np.asarray(block["item"])
+        label, shown = np.asarray(block["label"].fill_null(0)), np.flatnonzero(request != EVENT)
+        shown = shown[np.lexsort((-label[shown], item[shown], request[shown]))]
+        again = (np.diff(request[shown], prepend=EVENT) == 0) & (np.diff(item[shown], prepend=0) == 0)
+        merged, shown = shown[again], shown[~again]
+
+        sizes = run_lengths(request[shown])
+        starts = offsets_of(sizes)[:-1]
+        content = np.add.reduceat(uniforms(0, 2 * item[shown].astype(np.int64) + label[shown]), starts)
+        keys = np.rec.fromarrays([*(np.asarray(block[name])[shown[starts]] for name in ("user", "time")), content])
+        copied = np.ones(len(sizes), bool)
+        copied[np.unique(keys, return_index=True)[1]] = False
+        copies = shown[np.repeat(copied, sizes)]
+        self.dropped["an item that its request already has"] += len(merged)
+        self.dropped["a copy of an earlier request"] += len(copies)
+        return block.take(np.delete(np.arange(len(block)), np.concatenate([merged, copies])))
 
     def _with_usable_requests(self, block: pa.Table) -> pa.Table:
         """Also renumbers each request by the place of its first row in the clean log."""

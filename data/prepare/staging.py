@@ -17,6 +17,7 @@ from ..dataset import CLEAN_LOG, Dataset
 from ..errors import QuorankError
 from ..vocabulary import Column, Vocabulary, as_text
 from .inputs import Rows, stream
+from .splitting import TRAIN
 from .times import Clock, read_clock
 
 _FETCH_ROWS = 1 << 18
@@ -51,13 +52,16 @@ class Staging:
         self.rows_read = self.rows = 0
         self.dates: bool | None = None
         """Whether times are dates, held as microseconds, and not plain numbers."""
+        self.longest_request: float = 0
         self._latest: tuple[float, str] | None = None
         if earlier is not None:
             parquet_view(db, "earlier", earlier.folder / CLEAN_LOG)
             self.rows = pq.read_metadata(earlier.folder / CLEAN_LOG).num_rows
-            self._selects.append("SELECT * EXCLUDE (split, file_row_number), file_row_number AS row FROM earlier")
+            self._selects.append(
+                f"SELECT * EXCLUDE (split, file_row_number), file_row_number AS row, split = {TRAIN} AS trained "
+                "FROM earlier"
+            )
             self._check_clock(Clock("time", earlier.manifest.dates), "earlier", str(earlier.folder))
-        self._earlier_requests = earlier is not None and earlier.manifest.logged
 
     def load(self, table: str, rows: Rows, time_format: str | None) -> None:
         failures: list[QuorankError] = []
@@ -90,6 +94,12 @@ class Staging:
     def _check_clock(self, clock: Clock, table: str, location: str) -> None:
         """Seconds beside milliseconds would put all of one file before the other."""
         latest = abs(self._db.sql(f"SELECT max({clock.sql}) FROM {table}").fetchall()[0][0] or 0)
+        # The same within one source: two clusters of epoch-sized numbers, far apart, with nothing between them.
+        times = f"(SELECT {clock.sql} AS time FROM {table})"
+        if not clock.dates and latest > 1e11:
+            below = self._db.sql(f"SELECT max(time) FROM {times} WHERE time < {latest / 10}").fetchall()[0][0] or 0
+            if 1e8 < below < latest / 100:
+                raise QuorankError(f"{location} gives times in different units, such as {below} and {latest}; use one")
         if self._latest is not None:
             small, large = sorted([latest, self._latest[0]])
             if clock.dates != self.dates or (large > 1e8 and large > 100 * small):
@@ -123,19 +133,13 @@ class Staging:
                     LEFT JOIN {table}_item i ON item = i.spelling
             """
             if table == "impressions":
+                spans = f'SELECT max(time) - min(time) AS span FROM ({select}) WHERE "group" IS NOT NULL GROUP BY "user", "group"'
+                self.longest_request = self._db.sql(f"SELECT max(span) FROM ({spans})").fetchall()[0][0] or 0
                 select = f"""
                     SELECT * EXCLUDE ("group") REPLACE (min(time) OVER one AS time, 0 AS ns),
                         CASE WHEN "group" IS NULL THEN -1 ELSE min(row) OVER one END AS request
                     FROM ({select}) WINDOW one AS (PARTITION BY "user", "group")
                 """
-                if self._earlier_requests:
-                    self._db.execute(f"CREATE TABLE appended AS {select}")
-                    again = """
-                        DELETE FROM appended WHERE EXISTS (SELECT 1 FROM earlier e WHERE e.request IS NOT NULL
-                        AND e."user" = appended."user" AND e.time = appended.time)
-                    """
-                    self.dropped["a request that the earlier data has"] += self._db.execute(again).fetchall()[0][0]
-                    select = "SELECT * FROM appended"
             self._selects.append(select)
         self._db.execute("CREATE VIEW numbered AS " + " UNION ALL BY NAME ".join(f"({s})" for s in self._selects))
 

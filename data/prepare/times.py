@@ -36,6 +36,10 @@ def read_cutoff(text: str, dates: bool, option: str) -> float:
     except ValueError:
         form = "a date such as 2024-05-31 or 2024-05-31T12:00+02:00" if dates else "a number, as the log's times are"
         raise QuorankError(f"{option} {text} must be {form}") from None
+    return microseconds(moment)
+
+
+def microseconds(moment: dt.datetime) -> int:
     return round(moment.replace(tzinfo=moment.tzinfo or dt.UTC).timestamp() * 1e6)
 
 

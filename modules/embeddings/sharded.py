@@ -26,6 +26,9 @@ from .tables import held_rows, initialise
 logging.getLogger("torchrec").setLevel(logging.ERROR)
 logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
 
+_EXAMPLES = 256
+"""A lookup is cut into this many, since FBGEMM gives each example one GPU thread when it sorts ids by shard."""
+
 
 def _collections(tables: Sequence[Table]) -> nn.ModuleDict:
     """One collection for each width, on the meta device, so that no rank ever holds a whole table."""
@@ -83,12 +86,13 @@ class ShardedTables:
                 initialise(shard, table, first_row, seed)
 
     def __call__(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """All of a rank's rows travel as one example, so that ranks may ask for different numbers, or none."""
+        """Every rank sends the same number of examples, however many rows it asks for."""
         pending = []
         for key, names in self._members.items():
             values, counts = torch.cat([rows[name] for name in names]), [len(rows[name]) for name in names]
-            lengths = torch.tensor(counts).to(values.device, non_blocking=True)
-            ids = KeyedJaggedTensor(keys=names, values=values, lengths=lengths, stride=1, length_per_key=counts)
+            cuts = torch.tensor(counts)[:, None] * torch.arange(_EXAMPLES + 1) // _EXAMPLES
+            lengths = cuts.diff().flatten().to(values.device, non_blocking=True)
+            ids = KeyedJaggedTensor(keys=names, values=values, lengths=lengths, stride=_EXAMPLES, length_per_key=counts)
             pending.append(self._model.module[key](ids))
         return {name: jagged.values() for result in pending for name, jagged in result.wait().items()}
 

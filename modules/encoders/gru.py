@@ -26,6 +26,10 @@ class GRU(nn.GRU):
 
     def states(self, history: History) -> Tensor:
         """[S, L, hidden]. Those past a sequence's end mean nothing."""
+        if history.vectors.is_cuda:
+            # cuDNN would run in float16 under any autocast, with no loss scaling, and otherwise in TF32.
+            with torch.autocast("cuda", enabled=False), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+                return self(history.vectors.float())[0]
         if not eager_on_cpu(history.vectors) or torch.is_autocast_enabled("cpu"):
             return self(history.vectors)[0]
         input_weight, weight, input_bias, bias = self.parameters()

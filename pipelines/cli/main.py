@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import cast
@@ -11,6 +12,7 @@ from ...data.errors import QuorankError, TrainingFailed
 from ...slurm.signals import Interrupted, deferring_signals
 
 FAILED, USER_ERROR, RESUMABLE = 1, 2, 75
+_WRONG_PATH = (PermissionError, FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError)
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -24,7 +26,12 @@ def run(arguments: Sequence[str]) -> int:
             return getattr(commands, command.command)(command) or 0
     except (QuorankError, TrainingFailed, Interrupted, OSError) as error:
         print(f"quorank: {error}", file=sys.stderr)
-        return {Interrupted: RESUMABLE, TrainingFailed: FAILED}.get(type(error), USER_ERROR)
+        if isinstance(error, Interrupted):
+            return RESUMABLE
+        return USER_ERROR if isinstance(error, (QuorankError, *_WRONG_PATH)) else FAILED
+    except Exception:
+        traceback.print_exc()
+        return FAILED
     except KeyboardInterrupt:
         return 130
 

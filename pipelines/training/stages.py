@@ -36,6 +36,9 @@ def train_stages(world: World, folder: Path, stages: Sequence[Stage]) -> Progres
     run = Run.open(folder)
     checkpoints = Checkpoints(run.checkpoints, world, run.settings.checkpoint.keep)
     latest, progress = checkpoints.resumable()
+    if "base" in run.settings.stages and not progress.finished("base"):
+        # A damaged checkpoint may have set stage 2's job back into stage 1.
+        stages = list(dict.fromkeys([run.settings.stages[0], *stages]))
     tracker = Tracker(run, progress.total_steps) if world.rank == 0 else None
     exit_code = 1
     try:
