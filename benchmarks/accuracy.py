@@ -40,7 +40,6 @@ ADAPTER_ABLATIONS = {
     "no FiLM": {"adapter.film": False},
     "no parameter pools": {"adapter.patches": "none"},
     "generated patches": {"adapter.patches": "generated"},
-    "3 slots": {"adapter.slots": 3},
     "30 slots": {"adapter.slots": 30},
     "schedule finetune": {"adapter.schedule": "finetune"},
 }
@@ -75,7 +74,7 @@ class Result:
 
 def experiments() -> list[Experiment]:
     ids_alone = BASE_ONLY | {"model.features": False}
-    further = BASE_ONLY | {"base.learning_rate": 3e-3 / 8, "base.table_learning_rate": 0.05 / 8}
+    further = BASE_ONLY | {"base.learning_rate": 5e-4, "base.table_learning_rate": 0.01}
     return [
         *(Experiment(log, "defaults") for log in reversed(LOGS)),
         *(Experiment(SMALLEST, name, {"model.encoder": name}) for name in ENCODERS if name != "gru4rec"),

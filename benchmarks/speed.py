@@ -31,7 +31,7 @@ from quorank.pipelines.ranker import Ranker
 from quorank.pipelines.settings import settings_from
 from quorank.pipelines.train import train
 
-DIM, HIDDEN, HEAD, DROPOUT = 64, 64, 32, 0.2
+DIM, HIDDEN, HEAD, DROPOUT = 64, 128, 32, 0.2
 PLAIN_BATCH, REPEATS, WINDOW_STEPS = 256, 3, 30
 Row = tuple[str, list[float], list[float]]
 

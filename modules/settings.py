@@ -27,7 +27,7 @@ class ModelSettings(Section):
     """gru4rec, sasrec, hstu, narm, nextitnet, srgnn, shan, mf, or your own as package.module:Class."""
     dim: PositiveInt = Field(default=64, multiple_of=4, le=4096)
     """Width of every embedding."""
-    hidden: PositiveInt = 64
+    hidden: PositiveInt = 128
     """Width of a recurrent state, or of an attention block's feed-forward layer."""
     layers: PositiveInt = 2
     """Blocks of sasrec, hstu and nextitnet."""

@@ -1,6 +1,7 @@
 """A run folder: what is in it. Imports no torch."""
 
 import json
+import math
 import shutil
 from dataclasses import dataclass
 from functools import cached_property
@@ -102,6 +103,12 @@ class Run:
         width = self.data.manifest.most_candidates if split == "logged" else self.settings.data.negatives
         # Enough steps an epoch for a small log to learn, and batches that fill many GPUs for a large one.
         return min(max(32, min(targets // 128, 2048), min(targets // 4096, 65_536)), _MOST_CANDIDATES_A_STEP // width)
+
+    def learning_rates(self, stage: Stage) -> tuple[float, float]:
+        """Of the dense layers and of the tables. A small batch is noisy, and validates better with small steps."""
+        scale = math.sqrt(min(self.batch_size(stage), 2048) / 512) if stage == "base" else 1
+        dense, tables = self.settings.of(stage).learning_rate, self.settings.of(stage).table_learning_rate
+        return 3e-3 * scale if dense == "auto" else dense, 0.05 * scale if tables == "auto" else tables
 
     def progress(self) -> Progress:
         return latest_progress(self.checkpoints)

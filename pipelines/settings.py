@@ -17,10 +17,10 @@ M = TypeVar("M", bound=BaseModel)
 class StageSettings(Section):
     batch_size: Literal["auto"] | PositiveInt = "auto"
     """Requests in a step, over all ranks. auto grows with the data, never with the ranks."""
-    learning_rate: PositiveFloat = 3e-3
-    """Of AdamW, for the dense layers."""
-    table_learning_rate: PositiveFloat = 0.05
-    """Of row-wise Adagrad, for the tables."""
+    learning_rate: Literal["auto"] | PositiveFloat = "auto"
+    """Of AdamW, for the dense layers. auto is 0.003 for the adapter, and for the base up to 0.006, by batch size."""
+    table_learning_rate: Literal["auto"] | PositiveFloat = "auto"
+    """Of row-wise Adagrad, for the tables. auto is 0.05 and up to 0.1 in the same way."""
     weight_decay: float = Field(default=0.0, ge=0)
     """Of AdamW, for the dense layers."""
     max_epochs: NonNegativeInt = 100

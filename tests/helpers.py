@@ -29,6 +29,8 @@ SMALL = {
     "embedding.threshold": 100,
     "embedding.own_events": 8,
     "base.batch_size": 128,
+    "base.learning_rate": 0.003,
+    "base.table_learning_rate": 0.05,
     "base.max_epochs": 2,
     "adapter.batch_size": 128,
     "adapter.max_epochs": 2,

@@ -32,7 +32,7 @@ def reshard_and_train(world, copies, folders):
     """Load each (run, checkpoint, target) as its run places it, and save it again."""
     for folder, source, target in copies:
         run = Run.open(folder)
-        module = StageModule(build_model(run, world), "base", run.settings, None, world)
+        module = StageModule(build_model(run, world), "base", run, None, world)
         checkpoints.load(source, module.training_state(), world)
         writer = checkpoints.Checkpoints(target.parent, world, keep=9)
         writer.save(target.name, module.training_state(), Progress())

@@ -133,7 +133,10 @@ class Staging:
                     LEFT JOIN {table}_item i ON item = i.spelling
             """
             if table == "impressions":
-                spans = f'SELECT max(time) - min(time) AS span FROM ({select}) WHERE "group" IS NOT NULL GROUP BY "user", "group"'
+                spans = f"""
+                    SELECT max(time) - min(time) AS span FROM ({select})
+                    WHERE "group" IS NOT NULL GROUP BY "user", "group"
+                """
                 self.longest_request = self._db.sql(f"SELECT max(span) FROM ({spans})").fetchall()[0][0] or 0
                 select = f"""
                     SELECT * EXCLUDE ("group") REPLACE (min(time) OVER one AS time, 0 AS ns),

@@ -10,7 +10,8 @@ from ...data.hashing import key_of
 from ...modules.model import RankingModel, summed_loss
 from ..checkpoints import State
 from ..progress import StageProgress
-from ..settings import Settings, Stage
+from ..run import Run
+from ..settings import Stage
 from ..world import World
 from .feed import Step
 
@@ -18,13 +19,12 @@ _ADAM_EPS = 1e-6
 
 
 class StageModule(pl.LightningModule):
-    def __init__(
-        self, model: RankingModel, stage: Stage, settings: Settings, progress: StageProgress, world: World
-    ) -> None:
+    def __init__(self, model: RankingModel, stage: Stage, run: Run, progress: StageProgress, world: World) -> None:
         super().__init__()
         self.model, self.progress, self.world = model, progress, world
         self.stage: Stage = stage
-        self.settings, self.stage_settings = settings, settings.of(stage)
+        self.settings = settings = run.settings
+        self.stage_settings, self._rates = settings.of(stage), run.learning_rates(stage)
         self.base_frozen = stage == "adapter" and settings.adapter.schedule == "frozen"
         model.tables.freeze(self.base_frozen)
         model.network.requires_grad_(not self.base_frozen)
@@ -59,8 +59,8 @@ class StageModule(pl.LightningModule):
         seed = key_of(self.settings.seed, self.stage, self.progress.step, self.world.rank)
         (torch.cuda.manual_seed if self.world.device.type == "cuda" else torch.default_generator.manual_seed)(seed)
         factor = self.stage_settings.decay**self.progress.decays
-        self._adam.param_groups[0]["lr"] = factor * self.stage_settings.learning_rate
-        self.model.tables.set_learning_rate(factor * self.stage_settings.table_learning_rate)
+        self._adam.param_groups[0]["lr"] = factor * self._rates[0]
+        self.model.tables.set_learning_rate(factor * self._rates[1])
 
     def training_step(self, step: Step) -> Tensor:
         loss = summed_loss(self.model(step.batch), step.batch, self.settings.model.loss)

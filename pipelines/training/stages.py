@@ -77,7 +77,7 @@ class _Schedule:
         if stage == "adapter":
             add_adapter(model, run, world)
         progress, settings = self.progress.stages[stage], run.settings.of(stage)
-        module = StageModule(model, stage, run.settings, progress, world)
+        module = StageModule(model, stage, run, progress, world)
         if resuming and latest:
             load(latest, module.training_state(), world)
             world.say(f"Resuming the {stage} stage at step {progress.step:,}, from {latest.name}")
