@@ -34,7 +34,11 @@ TABLES = {
     "plain QR": {"embedding.order": "arbitrary", "embedding.combine": "product", "embedding.own_rows": False},
     "ordered QR": {},
 }
-COMPRESSIONS = (4, 16, 48)
+COMPRESSIONS = (4, 16, 40)
+AT_16 = {
+    "full": {"embedding.kind": "full"},
+    **{name: TABLES[name] | {"embedding.compression": 16} for name in ("hashing", "ordered QR")},
+}
 ADAPTER_ABLATIONS = {
     "mean pooling for the stochastic encoder": {"adapter.summary": "mean"},
     "no FiLM": {"adapter.film": False},
@@ -79,11 +83,11 @@ def experiments() -> list[Experiment]:
         *(Experiment(log, "defaults") for log in reversed(LOGS)),
         *(Experiment(SMALLEST, name, {"model.encoder": name}) for name in ENCODERS if name != "gru4rec"),
         *(Experiment(SMALLEST, name, settings) for name, settings in MODEL_ABLATIONS.items()),
-        Experiment(SPARSE, "full", BASE_ONLY | {"embedding.kind": "full"}),
-        *(Experiment(SPARSE, name, BASE_ONLY | s | {"embedding.compression": 16}) for name, s in TABLES.items()),
-        Experiment(SPARSE, "ids full", ids_alone | {"embedding.kind": "full"}),
+        *(Experiment(SPARSE, name, BASE_ONLY | settings) for name, settings in AT_16.items()),
+        *(Experiment(SPARSE, f"ids {name}", ids_alone | settings) for name, settings in AT_16.items()),
+        Experiment(SMALLEST, "ids full", ids_alone | AT_16["full"]),
         *(
-            Experiment(SPARSE, f"ids {name} {n}", ids_alone | settings | {"embedding.compression": n})
+            Experiment(SMALLEST, f"ids {name} {n}", ids_alone | settings | {"embedding.compression": n})
             for name, settings in TABLES.items()
             for n in COMPRESSIONS
         ),
@@ -173,7 +177,7 @@ def tables(results: dict[tuple[str, str], Result]) -> dict[str, str]:
             f"{results[SPARSE, name].parameters:,}",
             *(gauc(results[SPARSE, run].requests, "base") for run in (name, ids)),
         ]
-        for name, ids in {"full": "ids full", **{name: f"ids {name} 16" for name in TABLES}}.items()
+        for name, ids in ((name, f"ids {name}") for name in AT_16)
     ]
     return {
         "headline": by_log(headline),
@@ -193,11 +197,11 @@ def plot_sizes(results: dict[tuple[str, str], Result]) -> None:
     axes = figure.subplots()
     lines = {"full": ["ids full"]} | {name: [f"ids {name} {n}" for n in COMPRESSIONS] for name in reversed(TABLES)}
     for label, names in lines.items():
-        runs = [results[SPARSE, name] for name in names]
+        runs = [results[SMALLEST, name] for name in names]
         scores = [run.requests.systems["base"]["gauc"] for run in runs]
         x, y, margins = [run.parameters for run in runs], [s.mean for s in scores], [s.margin or 0 for s in scores]
         axes.errorbar(x, y, margins, marker="o", capsize=3, label=label)
-    axes.set(xscale="log", xlabel="parameters of the item table", ylabel="GAUC", title=f"{SPARSE}, ids alone")
+    axes.set(xscale="log", xlabel="parameters of the item table", ylabel="GAUC", title=f"{SMALLEST}, ids alone")
     axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(DOCS / "table-size.png", dpi=110)

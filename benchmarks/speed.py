@@ -123,7 +123,8 @@ def ranking(model: Path, requests: Path, work: Path) -> Iterator[Row]:
     known = [item for row in table["candidates"].to_pylist() for item in row]
     for width in (20, 1000):
         rows = [
-            row | {"candidates": (known[place:] + known)[:width]} for place, row in enumerate(table[:300].to_pylist())
+            row | {"candidates": np.resize(known[place : place + width], width).tolist()}
+            for place, row in enumerate(table[:300].to_pylist())
         ]
         some, many = rows[:50], table.from_pylist(rows * (1 + 200 // width))
         yield (
@@ -158,7 +159,7 @@ def spread(values: list[float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("log", metavar="LOG", type=Path)
-    parser.add_argument("--events", type=int, default=5_000_000, help="Of the larger log that `prepare` is timed on.")
+    parser.add_argument("--events", type=int, default=3_000_000, help="Of the larger log that `prepare` is timed on.")
     options = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as name:

@@ -30,7 +30,7 @@ SETTINGS = {
     "checkpoint.every_steps": 3,
     "trainer.log_steps": 1,
 }
-KILLS_PER_RUN = 5
+KILLS_PER_RUN = 10
 
 
 def command(data, run):

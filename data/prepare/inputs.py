@@ -175,6 +175,4 @@ def _inherit(earlier: Dataset, given: PrepareSettings) -> PrepareSettings:
     for name in given.model_fields_set.intersection(_FIXED):
         if getattr(given, name) != getattr(before, name):
             raise QuorankError(f"--{name.replace('_', '-')} cannot change with --append; prepare all the files afresh")
-    if given.requests and before.context and not earlier.manifest.logged:
-        raise QuorankError("--requests cannot be appended to data whose --context came from the log; prepare afresh")
     return before.model_copy(update={name: getattr(given, name) for name in given.model_fields_set})

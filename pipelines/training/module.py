@@ -15,8 +15,6 @@ from ..settings import Stage
 from ..world import World
 from .feed import Step
 
-_ADAM_EPS = 1e-6
-
 
 class StageModule(pl.LightningModule):
     def __init__(self, model: RankingModel, stage: Stage, run: Run, progress: StageProgress, world: World) -> None:
@@ -30,8 +28,10 @@ class StageModule(pl.LightningModule):
         model.network.requires_grad_(not self.base_frozen)
 
         self._trained = {n: p for n, p in model.named_parameters() if p.requires_grad and not n.startswith("tables.")}
+        # Adam turns rounding noise in a gradient of zero into steps, and a tiny batch has more of that noise.
+        eps = max(1e-6, 1e-4 / run.batch_size(stage))
         self._adam = torch.optim.AdamW(
-            self._trained.values(), eps=_ADAM_EPS, weight_decay=self.stage_settings.weight_decay, fused=True
+            self._trained.values(), eps=eps, weight_decay=self.stage_settings.weight_decay, fused=True
         )
         # Adam makes its state at the first step, but a checkpoint needs somewhere to be loaded before that.
         for parameter in self._trained.values():
