@@ -97,13 +97,15 @@ def test_a_cancelled_job_saves_and_stays_cancelled_and_a_preempted_one_comes_bac
         tmp_path,
         *flags(ENDLESS | {"wandb.mode": "offline"}),
     )
-    wait_until(lambda: steps_done(tmp_path) >= 5 and list(tmp_path.glob("wandb/offline-run-*/files/media")))
+
+    def logging_runs():
+        return set(tmp_path.glob("wandb/offline-run-*/files/media"))
+
+    wait_until(logging_runs)
     slurm.run("scontrol", "requeue", job)
-    wait_until(lambda: "Resuming" in log_of(tmp_path, job))
-    resumed_at = steps_done(tmp_path)
-    wait_until(
-        lambda: steps_done(tmp_path) > resumed_at and len(list(tmp_path.glob("wandb/offline-run-*/files/media"))) == 2
-    )
+    wait_until(lambda: "the same command resumes" in log_of(tmp_path, job))
+    before = logging_runs()
+    wait_until(lambda: logging_runs() - before)
     slurm.run("scancel", job)
     info = ended(slurm, job)
     assert (info["JobState"], info["Restarts"]) == ("CANCELLED", "1")
@@ -112,7 +114,8 @@ def test_a_cancelled_job_saves_and_stays_cancelled_and_a_preempted_one_comes_bac
     assert int(last.split("-")[1]) >= steps_done(tmp_path)
     assert damage(tmp_path / "checkpoints" / last) is None
     logged = [row["_step"] for attempt in attempts(tmp_path) for row in attempt["history"]]
-    assert logged == [row["step"] for row in curve(tmp_path)]
+    assert "W&B failed" not in log_of(tmp_path, job)
+    assert list(dict.fromkeys(logged)) == [row["step"] for row in curve(tmp_path)]
 
 
 def test_only_the_signalled_array_task_requeues(slurm, data, tmp_path):

@@ -6,6 +6,7 @@ import queue
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,15 @@ def _start_wandb(run: Run) -> Any:
         return start("offline")
 
 
+def _restart_wandb(run: Run) -> Any:
+    """SLURM's SIGTERM also ends W&B's service process, which flushes what it has. A new one takes the rest."""
+    import wandb
+
+    with suppress(Exception):
+        wandb.teardown()
+    return _start_wandb(run)
+
+
 def _logged_in() -> bool:
     import wandb
     from requests.utils import get_netrc_auth
@@ -79,9 +89,16 @@ class Tracker:
 
     def _serve(self, run: Run) -> None:
         try:
-            remote = _start_wandb(run)
+            remote, previous = _start_wandb(run), None
             while call := self._calls.get():
-                call(remote)
+                try:
+                    call(remote)
+                except Exception:
+                    remote = _restart_wandb(run)
+                    # The call before may have been on its way when the service ended.
+                    for again in filter(None, [previous, call]):
+                        again(remote)
+                previous = call
         except Exception as error:
             print(f"W&B failed ({error!r}). Training goes on, with its metrics in {self._history}", file=sys.stderr)
 
