@@ -22,6 +22,7 @@ from .vocabulary import UNKNOWN, Column, as_text
 
 HISTORY, CANDIDATES, LABELS, SOURCE, USER_ID = "history", "candidates", "labels", "source", "user_id"
 _ENOUGH_TO_JUDGE = 50
+_WORTH_DEDUPLICATING = 2000
 _LABEL_WORDS = ["0", "1", "0.0", "1.0", "false", "true", "no", "yes"]
 
 
@@ -107,7 +108,11 @@ class RequestEncoder:
         return bool(self._used_of("user"))
 
     def _indices(self, owner: str, ids: Column, column: str) -> np.ndarray:
-        return self.catalogue.vocabulary(owner).encode(as_text(ids, f"column {column!r}"))
+        vocabulary, what = self.catalogue.vocabulary(owner), f"column {column!r}"
+        if len(ids) < _WORTH_DEDUPLICATING or not isinstance(ids, pa.Array) or pa.types.is_nested(ids.type):
+            return vocabulary.encode(as_text(ids, what))
+        distinct = pc.dictionary_encode(ids, null_encoding="encode")
+        return vocabulary.encode(as_text(distinct.dictionary, what))[np.asarray(distinct.indices)]
 
     def __call__(self, table: pa.RecordBatch) -> Requests:
         past = list_lengths(table[HISTORY])

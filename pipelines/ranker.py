@@ -87,8 +87,8 @@ class Ranker:
         if user is not None:
             columns[USER_ID] = _one_list(_plain([user])).values
         columns |= {name: pa.array([context.get(name)]) for name in self.encoder.context_columns}
-        scores = self._score(pa.record_batch(columns), adapter)
-        return Ranking([candidates[i] for i in np.argsort(-scores, kind="stable")], scores.tolist())
+        scores, order = self._score(pa.record_batch(columns), adapter)
+        return Ranking([candidates[place] for place in order.tolist()], scores.tolist())
 
     def rank_table(self, requests: pa.Table | pa.RecordBatch, adapter: bool = True) -> pa.Table:
         """Rank many requests. Returns `user_id` if given, `candidates`, `scores` and `ranked`, in input order."""
@@ -99,19 +99,25 @@ class Ranker:
         table = pa.table(requests)
         budget = places_per_batch(self._device)
         parts = [part for batch in table.to_batches() for part in chunks(batch, self.manifest.max_history, budget)]
-        values = np.concatenate([np.zeros(0, np.float32), *(self._score(part, adapter) for part in parts)])
+        scored = [self._score(part, adapter) for part in parts]
+        values = np.concatenate([np.zeros(0, np.float32), *(values for values, _ in scored)])
         scores = Jagged.from_lengths(values, list_lengths(table[CANDIDATES]))
-        ids = pc.list_flatten(table[CANDIDATES]).combine_chunks().take(np.lexsort((-values, scores.row_of_value)))
+        order = np.concatenate([np.zeros(0, np.int64), *(order for _, order in scored)])
+        ids = pc.list_flatten(table[CANDIDATES]).combine_chunks().take(scores.offsets[scores.row_of_value] + order)
         given = table.select([name for name in (USER_ID, CANDIDATES) if name in table.column_names])
         ranked = pa.ListArray.from_arrays(pa.array(scores.offsets, pa.int32()), ids)
         return given.append_column("scores", scores.to_arrow()).append_column("ranked", ranked)
 
-    def _score(self, table: pa.RecordBatch, adapter: bool) -> np.ndarray:
+    def _score(self, table: pa.RecordBatch, adapter: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Return every candidate's score, and each request's places from best to worst, both flat."""
         batch = self.collator(self.encoder(table))
         if self._device.type != "cpu":
             batch = batch.map(lambda tensor: tensor.to(self._device))
         with torch.inference_mode():
-            return self.model(batch, adapter)[batch.mask].cpu().numpy()
+            scores = self.model(batch, adapter).masked_fill(~batch.mask, -torch.inf)
+            order = scores.argsort(dim=1, descending=True, stable=True)
+        mask = batch.mask.cpu().numpy()
+        return scores.cpu().numpy()[mask], order.cpu().numpy()[mask]
 
 
 def _plain(ids: Any) -> list[Any]:

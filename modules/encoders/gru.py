@@ -49,8 +49,10 @@ class _Recurrence(torch.autograd.Function):
         gates, new = torch.empty_like(inputs), inputs.new_empty(length, sequences, width // 3)
         states, transposed = inputs.new_zeros(length + 1, sequences, width // 3), weight.T.contiguous()
         arrays = [tensor.detach().numpy() for tensor in (inputs, bias, gates, new, states)]
-        for t, count in enumerate(active):
-            torch.mm(states[t, :count], transposed, out=gates[t, :count])
+        for t, (count, state, gate) in enumerate(zip(active, states.unbind(), gates.unbind(), strict=False)):
+            if count < sequences:
+                state, gate = state[:count], gate[:count]
+            torch.mm(state, transposed, out=gate)
             _step(t, count, *arrays)
         ctx.save_for_backward(weight, gates, new, states)
         ctx.active = active
