@@ -37,7 +37,7 @@ TABLES = {
 COMPRESSIONS = (4, 16, 40)
 AT_16 = {
     "full": {"embedding.kind": "full"},
-    **{name: TABLES[name] | {"embedding.compression": 16} for name in ("hashing", "ordered QR")},
+    **{name: settings | {"embedding.compression": 16} for name, settings in TABLES.items()},
 }
 ADAPTER_ABLATIONS = {
     "mean pooling for the stochastic encoder": {"adapter.summary": "mean"},
@@ -50,6 +50,7 @@ ADAPTER_ABLATIONS = {
 MODEL_ABLATIONS = {
     "schedule joint": {"adapter.schedule": "joint"},
     "the paper's head and loss": {"model.head": "mlp", "model.loss": "bce"},
+    "items in arbitrary order": {"embedding.order": "arbitrary"},
     "no side features": {"model.features": False},
     "trained with no history": {"data.hide_history": 1, "data.max_history": 1},
 }
