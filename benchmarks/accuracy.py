@@ -203,6 +203,8 @@ def plot_sizes(results: dict[tuple[str, str], Result]) -> None:
         x, y, margins = [run.parameters for run in runs], [s.mean for s in scores], [s.margin or 0 for s in scores]
         axes.errorbar(x, y, margins, marker="o", capsize=3, label=label)
     axes.set(xscale="log", xlabel="parameters of the item table", ylabel="GAUC", title=f"{SMALLEST}, ids alone")
+    axes.tick_params(which="minor", labelbottom=False)
+    axes.set_xticks([20_000, 100_000, 500_000], ["20,000", "100,000", "500,000"])
     axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(DOCS / "table-size.png", dpi=110)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -132,7 +132,7 @@ class Inputs:
             self.events.columns["category"] = self.events.source.require(self.category.column, "--category")
 
     @property
-    def options(self) -> dict[str, object]:
+    def options(self) -> dict[str, Any]:
         """What a later --append starts from. Locations are left out: they may hold credentials."""
         options = self.settings.model_dump(mode="json", exclude=_NEVER_INHERITED | {"validation_from", "test_from"})
         return options | {"split": "time"} if self.settings.validation_from else options
