@@ -8,7 +8,8 @@ from pathlib import Path
 
 from ..data.errors import QuorankError
 
-ACTIVE_STATES = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "REQUEUED")
+ACTIVE_STATES = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "REQUEUE", "COMPLETING")
+"""A job that is being requeued shows as completing for a while."""
 _JOBS = "jobs"
 _RETRY_PAUSES = (0, 2, 8)
 
