@@ -8,7 +8,6 @@ import argparse
 import json
 import re
 import time
-from collections.abc import Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+from pages import DOCS, rewrite, table
 
 from quorank.data.prepare.log import prepare
 from quorank.data.prepare.settings import PrepareSettings
@@ -26,13 +26,13 @@ from quorank.pipelines.run import Run
 from quorank.pipelines.settings import settings_from
 from quorank.pipelines.train import train
 
-DOCS = Path(__file__).parents[1] / "docs"
 LOGS = SMALLEST, SPARSE, DENSE = "movietweetings", "amazon-beauty", "movielens-1m"
 BASE_ONLY = {"adapter.max_epochs": 0}
 TABLES = {
     "hashing": {"embedding.kind": "hash"},
-    "plain QR": {"embedding.order": "arbitrary", "embedding.combine": "product", "embedding.own_rows": False},
-    "ordered QR": {},
+    "plain QR": {"embedding.own_rows": False},
+    "ordered QR": {"embedding.order": "similarity"},
+    "QR with own rows": {},
 }
 COMPRESSIONS = (4, 16, 40)
 AT_16 = {
@@ -50,7 +50,7 @@ ADAPTER_ABLATIONS = {
 MODEL_ABLATIONS = {
     "schedule joint": {"adapter.schedule": "joint"},
     "the paper's head and loss": {"model.head": "mlp", "model.loss": "bce"},
-    "items in arbitrary order": {"embedding.order": "arbitrary"},
+    "items in similarity order": {"embedding.order": "similarity"},
     "no side features": {"model.features": False},
     "trained with no history": {"data.hide_history": 1, "data.max_history": 1},
 }
@@ -128,10 +128,6 @@ def gain(scores: Scores) -> str:
 def validation(result: Result, stage: str | None = None) -> str:
     stage = stage or ("adapter" if "adapter" in result.metrics else "base")
     return f"{result.metrics[stage]['validation']['gauc']:.4f}"
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
 
 
 def tables(results: dict[tuple[str, str], Result]) -> dict[str, str]:
@@ -231,10 +227,7 @@ def main() -> None:
             results |= {
                 (experiment.log, experiment.name): result for experiment, result in zip(wave, measured, strict=True)
             }
-    page = (DOCS / "accuracy.md").read_text()
-    for name, text in tables(results).items():
-        page = re.sub(rf"(?s)(<!-- {name} -->).*?(<!-- end -->)", rf"\1\n{text}\n\2", page)
-    (DOCS / "accuracy.md").write_text(page)
+    rewrite("accuracy.md", tables(results))
     plot_sizes(results)
 
 

@@ -64,5 +64,5 @@ class RowMap:
     """Rows by table name: one table for each part, then the table of own rows if there is one."""
 
     def rows(self, indices: np.ndarray) -> dict[str, np.ndarray]:
-        number, own = self.assignment[indices].astype(np.int64).T
-        return dict(zip(self.tables, [*self.partition.split(number), own.copy()], strict=False))
+        number, own = self.assignment.take(indices, 0).T.astype(np.int64, order="C")
+        return dict(zip(self.tables, [*self.partition.split(number), own], strict=False))

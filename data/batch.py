@@ -28,6 +28,8 @@ class Batch(NamedTuple):
     """By table. An item field has ids for each of the U items, and other fields for each of the T targets."""
     bags: dict[str, Tensor]
     """By multi-valued field, the offset at which each item's or target's ids start."""
+    items: Tensor
+    """[U] their vocabulary indices."""
     buckets: list[Bucket]
     shared: bool
     """Whether a sequence serves many targets, so that the encoder must give a state for every position."""
@@ -39,17 +41,17 @@ class Batch(NamedTuple):
     labels: Tensor
 
     def map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
-        return _map(self, move)
+        return map_tensors(self, move)
 
 
-def _map(value: Any, move: Callable[[Tensor], Tensor]) -> Any:
+def map_tensors(value: Any, move: Callable[[Tensor], Tensor]) -> Any:
     match value:
         case Tensor():
             return move(value)
         case tuple():
-            return type(value)(*(_map(part, move) for part in value))
+            return type(value)(*(map_tensors(part, move) for part in value))
         case list():
-            return [_map(part, move) for part in value]
+            return [map_tensors(part, move) for part in value]
         case dict():
-            return {name: _map(part, move) for name, part in value.items()}
+            return {name: map_tensors(part, move) for name, part in value.items()}
     return value

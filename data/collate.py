@@ -17,8 +17,8 @@ from .sampler import PADDING
 from .vocabulary import UNKNOWN
 
 _MAX_BUCKETS = 4
-_MIN_SAVING = 1024
-"""Padded positions that one more bucket must save, to pay for another pass of the encoder."""
+_PASS_COST, _STEP_COST = 1024, 16
+"""What one more bucket costs, in padded positions: a pass of the encoder, and each step of a recurrence."""
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,12 @@ class Collator:
             end = np.where(uniforms(key, (identity << 32) + requests.past_events) < hiding.history, 0, end)
             users = np.where(uniforms(key, identity) < hiding.history, UNKNOWN, users)
 
-        lookups, bags = self._lookups({ITEM: items, USER: users}, requests.context, hiding)
+        lookups, bags = self.lookups({ITEM: items, USER: users}, requests.context, hiding)
         buckets, readout = _bucket(sequences, requests.sequence, end, shared)
         return Batch(
             lookups=lookups,
             bags=bags,
+            items=torch.from_numpy(items),
             buckets=buckets,
             shared=shared,
             readout=torch.from_numpy(readout),
@@ -68,8 +69,8 @@ class Collator:
         chance = uniforms(key_of(hiding.key, name), indices.astype(np.int64))
         return np.where(chance * (hiding.rare + self.catalogue.counts(name)[indices]) < hiding.rare, UNKNOWN, indices)
 
-    def _lookups(
-        self, owners: dict[str, np.ndarray], context: dict[str, Jagged], hiding: Hiding | None
+    def lookups(
+        self, owners: dict[str, np.ndarray], context: dict[str, Jagged], hiding: Hiding | None = None
     ) -> tuple[dict[str, Lookup], dict[str, torch.Tensor]]:
         lookups, bags = {}, {}
         for name, row_map in self.row_maps.items():
@@ -91,7 +92,8 @@ def _cuts(lengths: np.ndarray) -> list[int]:
     cuts = [0, len(lengths)]
     while len(cuts) <= _MAX_BUCKETS and len(lengths):
         savings = np.concatenate([(lengths[a] - lengths[a:b]) * np.arange(b - a, 0, -1) for a, b in pairwise(cuts)])
-        if savings.max() < _MIN_SAVING:
+        savings -= _PASS_COST + _STEP_COST * lengths
+        if savings.max() < 0:
             break
         cuts = sorted([*cuts, int(savings.argmax())])
     return cuts
@@ -99,6 +101,10 @@ def _cuts(lengths: np.ndarray) -> list[int]:
 
 def _bucket(sequences: Jagged, sequence: np.ndarray, end: np.ndarray, shared: bool) -> tuple[list[Bucket], np.ndarray]:
     lengths = sequences.lengths
+    if len(lengths) == len(end) == 1 and lengths[0] and not shared:  # A server's lone request has nothing to sort.
+        return [Bucket(*map(torch.from_numpy, (sequences.values[None], lengths, sequence)))], (end == 0).astype(
+            np.int64
+        )
     order = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
     target_of = np.zeros(len(sequences), np.int64)
     target_of[sequence] = np.arange(len(sequence))

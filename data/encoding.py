@@ -1,9 +1,12 @@
 """Requests in a user's own ids, turned into vocabulary indices."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,11 +21,12 @@ from .requests import MAX_CANDIDATES, Requests
 from .sampler import PADDING
 from .settings import TextFormat
 from .source import Source
-from .vocabulary import UNKNOWN, Column, as_text
+from .vocabulary import Column, as_text
 
 HISTORY, CANDIDATES, LABELS, SOURCE, USER_ID = "history", "candidates", "labels", "source", "user_id"
 _ENOUGH_TO_JUDGE = 50
 _WORTH_DEDUPLICATING = 2000
+_MOST_REMEMBERED = 500_000
 _LABEL_WORDS = ["0", "1", "0.0", "1.0", "false", "true", "no", "yes"]
 
 
@@ -89,21 +93,22 @@ class RequestEncoder:
     max_history: int
     tally: Counter[str] = field(default_factory=Counter)
     """What has been encoded so far, and how much of it falls back on the vectors for the unknown."""
+    _met: dict[str, dict[int | str, int]] = field(default_factory=lambda: {ITEM: {}, USER: {}})
 
     def _used_of(self, owner: str) -> list[str]:
         return [
             name for name, field in self.catalogue.fields.items() if field.owner == owner and name in self.used_fields
         ]
 
-    @property
+    @cached_property
     def _context(self) -> list[str]:
         return self._used_of("context")
 
-    @property
+    @cached_property
     def context_columns(self) -> list[str]:
         return [self.catalogue.fields[name].column for name in self._context]
 
-    @property
+    @cached_property
     def needs_user(self) -> bool:
         return bool(self._used_of("user"))
 
@@ -114,45 +119,85 @@ class RequestEncoder:
         distinct = pc.dictionary_encode(ids, null_encoding="encode")
         return vocabulary.encode(as_text(distinct.dictionary, what))[np.asarray(distinct.indices)]
 
+    def _indices_of_values(self, owner: str, ids: Sequence[Any], column: str) -> np.ndarray:
+        """A server meets the same ids again and again, and a dictionary finds a few of them soonest."""
+        met, hashes_exactly = self._met[owner], set(map(type, ids)) <= {int, str}
+        if hashes_exactly:
+            with suppress(KeyError):
+                return np.fromiter(map(met.__getitem__, ids), np.int32, len(ids))
+        indices = self._indices(owner, _array_of(ids), column)
+        if len(met) > _MOST_REMEMBERED:
+            met.clear()
+        met.update(zip(ids, indices.tolist(), strict=True) if hashes_exactly else ())
+        return indices
+
+    def one(self, history: Sequence[Any], candidates: Sequence[Any], user: Any, context: Mapping[str, Any]) -> Requests:
+        """Encode one request of Python values."""
+        _require_few(len(candidates))
+        recent = self._indices_of_values(ITEM, history[-self.max_history :], HISTORY)
+        indices = self._indices_of_values(ITEM, candidates, CANDIDATES)
+        return self._requests(
+            Jagged(recent, np.array([0, len(recent)])),
+            np.array([len(history)]),
+            indices[None] if len(indices) else np.full((1, 1), PADDING, np.int32),
+            None if user is None else self._indices_of_values(USER, [user], USER_ID),
+            {name: pa.array([context.get(name)]) for name in self.context_columns},
+        )
+
     def __call__(self, table: pa.RecordBatch) -> Requests:
-        past = list_lengths(table[HISTORY])
+        past, sizes = list_lengths(table[HISTORY]), list_lengths(table[CANDIDATES])
+        _require_few(sizes.max(initial=0))
         end = np.minimum(past, self.max_history)
         recent = pc.list_flatten(table[HISTORY]).take(ranges(offsets_of(past)[1:] - end, end))
-        histories = Jagged.from_lengths(self._indices(ITEM, recent, HISTORY), end)
-
-        sizes = list_lengths(table[CANDIDATES])
-        if sizes.max(initial=0) > MAX_CANDIDATES:
-            raise QuorankError(f"a request has {sizes.max():,} candidates; the limit is {MAX_CANDIDATES:,}")
         candidates = Jagged.from_lengths(self._indices(ITEM, pc.list_flatten(table[CANDIDATES]), CANDIDATES), sizes)
-        padded = candidates.padded(PADDING)
-
-        users = np.full(len(table), UNKNOWN, np.int32)
-        if USER_ID in table.column_names:
-            users = self._indices(USER, table[USER_ID], USER_ID)
-        if USER_ID in table.column_names or self.needs_user:
-            self.tally["unknown users"] += int((users == UNKNOWN).sum())
-        self.tally.update(
-            {
-                "requests": len(table),
-                "empty histories": int((end == 0).sum()),
-                "history items": len(histories.values),
-                "unknown history items": int((histories.values == UNKNOWN).sum()),
-                "candidates": len(candidates.values),
-                "unknown candidates": int((candidates.values == UNKNOWN).sum()),
-            }
+        requests = self._requests(
+            Jagged.from_lengths(self._indices(ITEM, recent, HISTORY), end),
+            past,
+            candidates.padded(PADDING),
+            self._indices(USER, table[USER_ID], USER_ID) if USER_ID in table.column_names else None,
+            table,
         )
+        return replace(requests, labels=_labels(table[LABELS], sizes)) if LABELS in table.column_names else requests
+
+    def _requests(
+        self, histories: Jagged, past: np.ndarray, candidates: np.ndarray, users: np.ndarray | None, context: Any
+    ) -> Requests:
+        count, end, tally, nonzero = len(past), histories.lengths, self.tally, np.count_nonzero
+        if users is not None or self.needs_user:
+            tally["unknown users"] += count - int(0 if users is None else nonzero(users))
+        tally["requests"] += count
+        tally["empty histories"] += count - int(nonzero(end))
+        tally["history items"] += len(histories.values)
+        tally["unknown history items"] += len(histories.values) - int(nonzero(histories.values))
+        tally["candidates"] += int(nonzero(candidates != PADDING))
+        tally["unknown candidates"] += candidates.size - int(nonzero(candidates))
         columns = zip(self._context, self.context_columns, strict=True)
         return Requests(
             sequences=histories,
-            sequence=np.arange(len(table)),
+            sequence=np.arange(count),
             end=end,
-            user=users,
-            candidates=padded,
-            labels=_labels(table[LABELS], sizes) if LABELS in table.column_names else np.zeros(padded.shape, np.int8),
-            source=np.zeros(len(table), np.int8),
+            user=np.zeros(count, np.int32) if users is None else users,
+            candidates=candidates,
+            labels=np.zeros(candidates.shape, np.int8),
+            source=np.zeros(count, np.int8),
             past_events=past,
-            context={name: self.catalogue.encode(name, table[column]) for name, column in columns},
+            context={name: self.catalogue.encode(name, context[column]) for name, column in columns},
         )
+
+
+def _require_few(candidates: int) -> None:
+    if candidates > MAX_CANDIDATES:
+        raise QuorankError(f"a request has {candidates:,} candidates; the limit is {MAX_CANDIDATES:,}")
+
+
+def _array_of(ids: Sequence[Any]) -> pa.Array:
+    try:
+        return pa.array(ids)
+    except (pa.ArrowException, OverflowError):  # Mixed types, or integers past 64 bits.
+        for value in ids:
+            if not isinstance(value, int | str | None):
+                raise QuorankError(f"{value!r} is not an id; ids must be integers or text") from None
+        return pa.array([None if value is None else str(value) for value in ids])
 
 
 def _labels(column: Column, sizes: np.ndarray) -> np.ndarray:

@@ -11,14 +11,15 @@ import pyarrow.compute as pc
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
+    lengths.cumsum(out=offsets[1:])
     return offsets
 
 
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Concatenate `arange(start, start + length)` for each pair."""
-    offsets = offsets_of(lengths)
-    return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+    ends = lengths.cumsum()
+    values = (starts + lengths - ends).repeat(lengths)
+    return values + np.arange(len(values))
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Jagged:
 
     @property
     def lengths(self) -> np.ndarray:
-        return np.diff(self.offsets)
+        return self.offsets[1:] - self.offsets[:-1]
 
     @property
     def row_of_value(self) -> np.ndarray:
@@ -61,7 +62,8 @@ class Jagged:
 
     def slices(self, rows: np.ndarray, starts: np.ndarray | int, ends: np.ndarray) -> Self:
         """Take `[start:end]` of each given row."""
-        return self.from_lengths(self.values[ranges(self.offsets[rows] + starts, ends - starts)], ends - starts)
+        lengths = ends - starts
+        return self.from_lengths(self.values.take(ranges(self.offsets[rows] + starts, lengths)), lengths)
 
     def take(self, rows: np.ndarray) -> Self:
         return self.slices(rows, 0, self.offsets[rows + 1] - self.offsets[rows])

@@ -54,4 +54,6 @@ class Partition(BaseModel, frozen=True):
 
     def split(self, numbers: Any) -> list[Any]:
         """Split integers, or a NumPy array or tensor of them, in exact integer arithmetic."""
-        return [numbers // divisor % size for divisor, size in zip(self.divisors, self.sizes, strict=True)]
+        quotients = [numbers // divisor if divisor > 1 else numbers for divisor in self.divisors]
+        # NumPy vectorises a division by a constant, but not a remainder.
+        return [quotient - quotient // size * size for quotient, size in zip(quotients, self.sizes, strict=True)]

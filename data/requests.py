@@ -10,6 +10,7 @@ from .sampler import PADDING
 
 MAX_CANDIDATES = 100_000
 MAX_SOURCES = 32
+_PER_REQUEST = ("end", "user", "candidates", "labels", "source", "past_events")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,16 @@ class Requests:
 
     def __len__(self) -> int:
         return len(self.end)
+
+    def slice(self, start: int, stop: int) -> "Requests":
+        """Each of the result has a sequence of its own."""
+        rows = np.arange(start, min(stop, len(self)))
+        return Requests(
+            sequences=self.sequences.slices(self.sequence[rows], 0, self.end[rows]),
+            sequence=rows - start,
+            **{name: getattr(self, name)[start:stop] for name in _PER_REQUEST},
+            context={name: cells.take(rows) for name, cells in self.context.items()},
+        )
 
     @staticmethod
     def concat(parts: Sequence["Requests"]) -> "Requests":

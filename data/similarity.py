@@ -14,6 +14,8 @@ MAX_ORDERED = 20_000_000
 """Only this many of the most frequent items are ordered by similarity. The rest follow them."""
 _RANK = 32
 _PASSES = 8
+_DAMPING = 10
+"""Added to every degree. Without it, small cliques of rare items take the leading directions."""
 _NEIGHBOURS = 32
 _NEIGHBOUR_SPAN = 3
 
@@ -36,7 +38,7 @@ def _item_vectors(data: Dataset, items: np.ndarray) -> np.ndarray:
     counts = data.catalogue.counts(ITEM)
     place = np.full(len(counts), -1, np.int32)
     place[items] = np.arange(len(items))
-    scale = (counts[items] ** -0.5).astype(np.float32)[:, None]
+    scale = ((counts[items] + _DAMPING) ** -0.5).astype(np.float32)[:, None]
     vectors = np.random.default_rng(0).standard_normal((len(items), min(_RANK, len(items))), np.float32)
     for _ in range(_PASSES):
         vectors *= scale

@@ -42,7 +42,7 @@ class CandidateSetEncoder(nn.Module):
     def forward(self, items: Tensor, candidates: Tensor, mask: Tensor) -> Tensor:
         encoded = self.per_item(self.norm(items))
         weights = mask / mask.sum(1, keepdim=True).clamp(min=1)
-        pooled = (take(encoded, candidates) * weights[..., None]).sum(1)
+        pooled = (weights[:, None].to(encoded.dtype) @ take(encoded, candidates))[:, 0]
         if not self.stochastic:
             return pooled
         hidden = self.hidden(pooled).relu()

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from .ops import sampled_dot, take
+from .ops import sampled_dot, sampled_mlp, take
 from .settings import ModelSettings
 
 
@@ -34,18 +34,21 @@ class Head(nn.Module):
         """Score [T, D] users against [T, C] places among [U, D] items. Each patch is [T, *shape]."""
         for_user, for_item = self.first.weight.chunk(2, 1)
         user_part = torch.addmm(self.first.bias, users, for_user.T)
-        hidden = take(items @ for_item.T, candidates)
+        item_part, places = items @ for_item.T, candidates
         second, bias = self.second.weight.expand(users.shape[0], -1), self.second.bias
         if patches:
             # Adding the patches' effect, not folding it in, makes a zero patch the identity bit for bit.
             user_patch, item_patch = patches["weight1"].chunk(2, 2)
             user_patch, item_patch = for_user * user_patch, for_item * item_patch
             user_part = user_part + (user_patch * users[:, None]).sum(2) + patches["bias1"]
-            hidden = hidden + take(items, candidates) @ item_patch.transpose(1, 2)
+            item_part = torch.baddbmm(
+                take(item_part, candidates), take(items, candidates), item_patch.transpose(1, 2)
+            ).flatten(0, 1)
+            places = torch.arange(item_part.shape[0], device=items.device).view_as(candidates)
             second = second * (1 + patches["weight2"])
             bias = None if bias is None else bias + patches["bias2"]
             users = users * (1 + patches["dot"]) if self.dot else users
-        scores = ((hidden + user_part[:, None]).relu_() * second[:, None]).sum(2)
+        scores = sampled_mlp(user_part, item_part, second, places)
         if self.dot:
             scores = scores + sampled_dot(users, items, candidates)
         return (scores if bias is None else scores + bias).float()

@@ -1,13 +1,13 @@
 """The ranking model: tables, encoder, head and adapter. It does not know where its tables are placed."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..data.batch import Batch
+from ..data.batch import Batch, Lookup
 from ..data.fields import POPULARITY, USER, Field
 from .adapter import Adaptation, Adapter
 from .embeddings.compose import Composer, pool
@@ -74,24 +74,39 @@ class RankingModel(nn.Module):
         self._table_names = {layout.name: [table.name for table in layout.tables] for layout in layouts}
         of_items = {POPULARITY, *(name for name, field in fields.items() if field.owner == "item")}
         self._roles = {n: "items" if n in of_items else "user" if n == USER else "side" for n in self._table_names}
+        self.item_fields = [name for name, role in self._roles.items() if role == "items"]
 
     def named_state(self) -> dict[str, Tensor]:
         """Dense weights, tables and their accumulators, named alike for every placement. They share our memory."""
         dense = {name: tensor for name, tensor in self.state_dict().items() if not name.startswith("tables.")}
         return dense | {f"tables.{name}": tensor for name, tensor in self.tables.state().items()}
 
+    def compile_dense(self) -> None:
+        """Piece by piece, since the number of buckets around them changes from batch to batch."""
+        encoder = self.network.encoder
+        method = "states" if isinstance(encoder, CausalEncoder) else "forward"
+        for module, name in ((encoder, method), (self.network.head, "forward"), (self.adapter, "forward")):
+            if module is not None and name not in vars(module):
+                setattr(module, name, torch.compile(getattr(module, name), dynamic=True))
+
     def embed(self, batch: Batch) -> Embedded:
-        values = self.tables({name: lookup.rows for name, lookup in batch.lookups.items()})
+        return self.sum_fields(self.field_vectors(batch.lookups, batch.bags), len(batch.readout))
+
+    def field_vectors(self, lookups: Mapping[str, Lookup], bags: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Of the fields that have lookups."""
+        values = self.tables({name: lookup.rows for name, lookup in lookups.items()})
         vectors = {}
         for field, tables in self._table_names.items():
-            parts = [(values[table], batch.lookups[table].inverse) for table in tables]
-            if field in batch.bags and len(parts) == 1:
+            if tables[0] not in lookups:
+                continue
+            parts = [(values[table], lookups[table].inverse) for table in tables]
+            if field in bags and len(parts) == 1:
                 # With nothing to combine, the bag pools straight from the table.
-                vectors[field] = pool(parts[0][0], batch.bags[field], places=parts[0][1])
+                vectors[field] = pool(parts[0][0], bags[field], places=parts[0][1])
             else:
-                vector = self.network.composers[field]([take(*part) for part in parts])
-                vectors[field] = pool(vector, batch.bags[field]) if field in batch.bags else vector
-        return self.sum_fields(vectors, len(batch.readout))
+                vector = cast(Composer, self.network.composers[field]).gather(parts)
+                vectors[field] = pool(vector, bags[field]) if field in bags else vector
+        return vectors
 
     def sum_fields(self, vectors: Mapping[str, Tensor], targets: int) -> Embedded:
         sums: dict[str, Tensor] = {}

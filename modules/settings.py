@@ -87,7 +87,7 @@ class TableSettings(Section):
     placement: Literal["auto", "sharded", "replicated"] = "auto"
     """auto shards a large table when there are several ranks. Placement never changes the result."""
     combine: Literal["auto"] | Combine = "auto"
-    """How an id's rows become one vector. auto is sum, or product for multi-valued columns."""
+    """How an id's rows become one vector. auto is product, or sum for items in similarity order."""
     partition: Literal["mixed_radix", "chinese_remainder"] = "mixed_radix"
     """How an id's number is split. Two mixed-radix parts are its quotient and remainder."""
     parts: int = Field(default=2, ge=2, le=8)
@@ -103,7 +103,7 @@ class TableSettings(Section):
 
 
 class EmbeddingSettings(TableSettings):
-    order: Literal["similarity", "arbitrary"] = "similarity"
+    order: Literal["arbitrary", "similarity"] = "arbitrary"
     """similarity numbers items so that alike ones share a quotient row."""
     memory: Bytes | None = None
     """Budget for all tables and their optimizer state, such as 40GB. Raises the compression until they fit."""

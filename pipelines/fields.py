@@ -36,7 +36,6 @@ def demands_of(data: Dataset, settings: Settings) -> list[Demand]:
             name,
             ids=field.trained,
             frequent=int(np.count_nonzero(data.catalogue.counts(name)[1:] >= settings.embedding.of(name).own_events)),
-            multi_valued=field.kind == "multi",
             is_id=field.kind == "id",
         )
         for name, field in data.catalogue.fields.items()

@@ -89,6 +89,7 @@ class _Graph(nn.Module):
         batch = Batch(
             lookups={},
             bags={},
+            items=items,
             buckets=[Bucket(places[:, : history.shape[1]], past.clamp(1, self.max_history), requests)],
             shared=False,
             readout=torch.where(past > 0, requests, history.shape[0]),

@@ -1,7 +1,5 @@
 """`quorank rank`: stream a file of requests through an exported model."""
 
-import shutil
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -54,10 +52,7 @@ def rank_on_ranks(
     file = RequestFile(requests, ranker.encoder, labelled=False, text=text)
     schema = ranker.rank_table(file.empty).schema
     out.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(
-        world.gather(tempfile.mkdtemp(prefix=".quorank-rank-", dir=out.parent) if world.rank == 0 else "")[0]
-    )
-    try:
+    with world.scratch(out.parent, ".quorank-rank-") as scratch:
         with pa.ipc.new_stream(str(scratch / str(world.rank)), schema) as shares:
             for batch in file:
                 ranked = ranker.rank_table(share_of(batch, world.rank, world.ranks), adapter)
@@ -70,9 +65,6 @@ def rank_on_ranks(
             with replacing(out) as draft, pq.ParquetWriter(draft, schema) as writer:
                 for batches in zip(*(_batches(scratch / str(rank)) for rank in range(world.ranks)), strict=True):
                     writer.write_table(pa.Table.from_batches(batches))
-    finally:
-        if world.rank == 0:
-            shutil.rmtree(scratch, ignore_errors=True)
     return tally
 
 

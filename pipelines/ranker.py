@@ -1,7 +1,7 @@
 """An exported model, for ranking inside one process."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -12,19 +12,24 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ..data.batch import map_tensors
 from ..data.catalogue import Catalogue
 from ..data.collate import Collator
 from ..data.encoding import CANDIDATES, HISTORY, USER_ID, RequestEncoder, chunks
 from ..data.errors import QuorankError
+from ..data.fields import ITEM
 from ..data.folders import first_changed
 from ..data.jagged import Jagged, list_lengths
+from ..data.requests import Requests
 from ..modules.adapter import Adapter
 from ..modules.embeddings.tables import ReplicatedTables, Tables
 from ..modules.model import RankingModel, places_per_batch
 from .exported import WEIGHTS, ExportManifest
 from .fields import row_maps
+from .item_cache import ItemCache
 
 Id = TypeVar("Id")
+_BATCHES_ENCODED_AT_ONCE = 32
 
 
 def build_exported(manifest: ExportManifest, tables: Mapping[str, Tensor]) -> RankingModel:
@@ -51,7 +56,11 @@ class Ranker:
         self.manifest, self.model, self._device = manifest, model, device
         self.collator = Collator(Catalogue(folder, manifest.fields), row_maps(folder, manifest.layouts))
         self.collator.catalogue.open_all()
-        self.encoder = RequestEncoder(self.collator.catalogue, list(self.collator.row_maps), manifest.max_history)
+        catalogue, maps = self.collator.catalogue, self.collator.row_maps
+        self.encoder = RequestEncoder(catalogue, list(maps), manifest.max_history)
+        self._of_items = Collator(catalogue, {name: maps[name] for name in model.item_fields})
+        self._of_requests = Collator(catalogue, {name: maps[name] for name in maps if name not in model.item_fields})
+        self._item_vectors = ItemCache(self._compose, catalogue.fields[ITEM].size, manifest.model.dim, device)
 
     @classmethod
     def load(cls, folder: str | Path, device: str | torch.device = "cpu") -> "Ranker":
@@ -83,11 +92,8 @@ class Ranker:
         context, history, candidates = context or {}, _plain(history), _plain(candidates)
         for name in context.keys() - set(self.encoder.context_columns):
             raise QuorankError(f"the model has no context column {name!r}; it has {self.encoder.context_columns}")
-        columns = {HISTORY: _one_list(history), CANDIDATES: _one_list(candidates)}
-        if user is not None:
-            columns[USER_ID] = _one_list(_plain([user])).values
-        columns |= {name: pa.array([context.get(name)]) for name in self.encoder.context_columns}
-        scores, order = self._score(pa.record_batch(columns), adapter)
+        user = _plain([user])[0]
+        scores, order = self._score(self.encoder.one(history, candidates, user, context), adapter)
         return Ranking([candidates[place] for place in order.tolist()], scores.tolist())
 
     def rank_table(self, requests: pa.Table | pa.RecordBatch, adapter: bool = True) -> pa.Table:
@@ -97,9 +103,7 @@ class Ranker:
         ):
             raise QuorankError(f"the requests have no column {name!r}. Their columns are: {requests.column_names}")
         table = pa.table(requests)
-        budget = places_per_batch(self._device)
-        parts = [part for batch in table.to_batches() for part in chunks(batch, self.manifest.max_history, budget)]
-        scored = [self._score(part, adapter) for part in parts]
+        scored = [self._score(part, adapter) for batch in table.to_batches() for part in self._parts(batch)]
         values = np.concatenate([np.zeros(0, np.float32), *(values for values, _ in scored)])
         scores = Jagged.from_lengths(values, list_lengths(table[CANDIDATES]))
         order = np.concatenate([np.zeros(0, np.int64), *(order for _, order in scored)])
@@ -108,31 +112,43 @@ class Ranker:
         ranked = pa.ListArray.from_arrays(pa.array(scores.offsets, pa.int32()), ids)
         return given.append_column("scores", scores.to_arrow()).append_column("ranked", ranked)
 
-    def _score(self, table: pa.RecordBatch, adapter: bool) -> tuple[np.ndarray, np.ndarray]:
+    def _parts(self, table: pa.RecordBatch) -> Iterator[Requests]:
+        """Ids are encoded for many batches at once, since they repeat."""
+        history, budget = self.manifest.max_history, places_per_batch(self._device)
+        for requests in map(self.encoder, chunks(table, history, _BATCHES_ENCODED_AT_ONCE * budget)):
+            size = max(budget // (history + requests.candidates.shape[1]), 1)
+            yield from (requests.slice(start, start + size) for start in range(0, len(requests), size))
+
+    def _moved(self, tensors: Any) -> Any:
+        return tensors if self._device.type == "cpu" else map_tensors(tensors, lambda tensor: tensor.to(self._device))
+
+    def _compose(self, items: np.ndarray) -> Tensor:
+        vectors = self.model.field_vectors(*self._moved(list(self._of_items.lookups({ITEM: items}, {}))))
+        return self.model.sum_fields(vectors, 0).items
+
+    def _score(self, requests: Requests, adapter: bool) -> tuple[np.ndarray, np.ndarray]:
         """Return every candidate's score, and each request's places from best to worst, both flat."""
-        batch = self.collator(self.encoder(table))
-        if self._device.type != "cpu":
-            batch = batch.map(lambda tensor: tensor.to(self._device))
+        batch = self._of_requests(requests)
+        items, mask, batch = batch.items.numpy(), batch.mask.numpy(), self._moved(batch)
         with torch.inference_mode():
-            scores = self.model(batch, adapter).masked_fill(~batch.mask, -torch.inf)
-            order = scores.argsort(dim=1, descending=True, stable=True)
-        mask = batch.mask.cpu().numpy()
-        return scores.cpu().numpy()[mask], order.cpu().numpy()[mask]
+            vectors = self.model.field_vectors(batch.lookups, batch.bags) if batch.lookups else {}
+            embedded = self.model.sum_fields(vectors | {ITEM: self._item_vectors(items)}, len(requests))
+            scores = self.model.score(embedded, batch, adapter).cpu().numpy()
+        return scores[mask], _best_first(np.where(mask, scores, -np.inf))[mask]
+
+
+def _best_first(scores: np.ndarray) -> np.ndarray:
+    """A stable argsort of each row, as a plain sort of keys that hold score and place, which NumPy vectorises."""
+    bits = (0 - scores).view(np.int32).astype(np.int64)
+    keys = np.where(bits < 0, bits ^ 0x7FFFFFFF, bits) << 32 | np.arange(scores.shape[1])
+    keys.sort(1)
+    return keys & 0xFFFFFFFF
 
 
 def _plain(ids: Any) -> list[Any]:
     """Python values, from a list, or an array or tensor of any library."""
     if hasattr(ids, "tolist"):
         return ids.tolist()
+    if set(map(type, ids := list(ids))) <= {int, str}:
+        return ids
     return [value.item() if isinstance(value, Tensor | np.generic) else value for value in ids]
-
-
-def _one_list(ids: Sequence[Any]) -> pa.ListArray:
-    try:
-        values = pa.array(ids)
-    except (pa.ArrowException, OverflowError):  # Mixed types, or integers past 64 bits.
-        for value in ids:
-            if not isinstance(value, int | str | None):
-                raise QuorankError(f"{value!r} is not an id; ids must be integers or text") from None
-        values = pa.array([None if value is None else str(value) for value in ids])
-    return pa.ListArray.from_arrays([0, len(values)], values)

@@ -2,7 +2,6 @@
 
 import shutil
 import socket
-import tempfile
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -52,8 +51,11 @@ def selftest(devices: int | None = None, folder: str | Path = ".") -> list[Check
 
 
 def selftest_on_ranks(world: World, parent: Path) -> list[Check]:
-    folder = Path(world.gather(tempfile.mkdtemp(prefix="quorank-selftest-", dir=parent) if world.rank == 0 else "")[0])
-    suite, checks = _Suite(world, folder), []
+    with world.scratch(parent, "quorank-selftest-") as folder:
+        return _checks(world, _Suite(world, folder))
+
+
+def _checks(world: World, suite: "_Suite") -> list[Check]:
     steps: dict[str, Callable[[], tuple[bool, str]]] = {
         "matching versions": suite.versions,
         "FBGEMM build": suite.fbgemm,
@@ -63,16 +65,13 @@ def selftest_on_ranks(world: World, parent: Path) -> list[Check]:
         "save and resume": suite.resume,
         "stage 2 in bf16 leaves the base alone": suite.adapter,
     }
-    try:
-        for name, step in steps.items():
-            outcomes = world.gather(step())
-            failures = [f"rank {rank}: {detail}" for rank, (passed, detail) in enumerate(outcomes) if not passed]
-            checks.append(Check(name, not failures, failures[0] if failures else outcomes[0][1]))
-            if failures:
-                break
-    finally:
-        if world.rank == 0:
-            shutil.rmtree(folder, ignore_errors=True)
+    checks = []
+    for name, step in steps.items():
+        outcomes = world.gather(step())
+        failures = [f"rank {rank}: {detail}" for rank, (passed, detail) in enumerate(outcomes) if not passed]
+        checks.append(Check(name, not failures, failures[0] if failures else outcomes[0][1]))
+        if failures:
+            break
     return checks
 
 

@@ -72,6 +72,8 @@ class TrainerSettings(Section):
     """auto is cuda where there is a GPU."""
     precision: Literal["32", "bf16"] = "32"
     """bf16 runs the dense layers in bfloat16. Tables and evaluation stay in float32."""
+    compile: bool = False
+    """Run the encoder, head and adapter through torch.compile, which takes a minute or more at each start."""
     threads: PositiveInt | None = None
     """CPU threads of each rank. By default the ranks of a node share its cores equally."""
     poll_steps: PositiveInt = 10

@@ -26,6 +26,7 @@ def train(
     stage: Stage | None = None,
     init: str | Path | None = None,
     refit: str | Path | None = None,
+    profile: bool = False,
 ) -> dict[str, Any]:
     """Train both stages, or only `stage`, and return the content of `metrics.json`.
 
@@ -33,7 +34,7 @@ def train(
     or Ctrl-C this saves and raises `Interrupted`; the same call then resumes.
 
     `init` is a run whose base model to start from. `refit` is a finished run whose settings and schedule to repeat on
-    data with nothing held out.
+    data with nothing held out. `profile` writes a trace of each stage's steps 6 to 15 into the run's folder `profile`.
     """
     with deferring_signals():
         check_devices(devices)
@@ -52,7 +53,7 @@ def train(
             if first:
                 _set_up(run)
             work = f"{__package__}.training.stages:train_stages"
-            progress = launch(work, (run.folder, stages), devices, run.settings.trainer)
+            progress = launch(work, (run.folder, stages, profile), devices, run.settings.trainer)
     if not progress.finished(*stages):
         raise Interrupted(f"stopped on a signal after {progress.total_steps:,} steps; the same command resumes {out}")
     return run.metrics(progress)

@@ -2,11 +2,14 @@
 
 import ctypes
 import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -55,6 +58,16 @@ class World:
         if self.ranks > 1:
             dist.all_reduce(tensor, group=self.control)
         return tensor
+
+    @contextmanager
+    def scratch(self, parent: Path, prefix: str) -> Iterator[Path]:
+        """A temporary folder that all ranks share. Rank 0 makes and removes it."""
+        folder = Path(self.gather(tempfile.mkdtemp(prefix=prefix, dir=parent) if self.rank == 0 else "")[0])
+        try:
+            yield folder
+        finally:
+            if self.rank == 0:
+                shutil.rmtree(folder, ignore_errors=True)
 
     def say(self, message: str) -> None:
         if self.rank == 0:

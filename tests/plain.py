@@ -24,7 +24,7 @@ def layer_norm(w, name, x):
 def item_vector(w, catalogue, assignments, item):
     number, own = assignments["item"][item].tolist()
     m = len(w["tables.item__remainder.weight"])
-    vector = w["tables.item__quotient.weight"][number // m] + w["tables.item__remainder.weight"][number % m]
+    vector = w["tables.item__quotient.weight"][number // m] * w["tables.item__remainder.weight"][number % m]
     vector = vector + w["tables.item__own.weight"][own]
     count = int(catalogue.counts("item")[item])
     bucket = int(1 + 2 * math.log2(count)) if count else 0

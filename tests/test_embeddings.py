@@ -14,7 +14,7 @@ from quorank.data.partition import Partition
 from quorank.data.similarity import similarity_order
 from quorank.modules.embeddings.layout import Demand, Table, plan_layouts
 from quorank.modules.embeddings.placement import sharded_tables
-from quorank.modules.embeddings.qr import QREmbedding, QREmbeddingBag
+from quorank.modules.embeddings.qr import QREmbedding, QREmbeddingBag, QRFeatures
 from quorank.modules.embeddings.tables import ReplicatedTables, initialise
 from quorank.modules.settings import EmbeddingSettings
 
@@ -109,8 +109,8 @@ def test_auto_keeps_a_full_table_where_sharing_saves_nothing():
 def test_tables_have_settings_of_their_own():
     demands = [
         Demand("item", 10_000, 0),
-        Demand("item_tags", 5000, 0, True, False),
-        Demand("item_genre", 20, 0, True, False),
+        Demand("item_tags", 5000, 0, is_id=False),
+        Demand("item_genre", 20, 0, is_id=False),
     ]
     settings = EmbeddingSettings(compression=8, tables={"item": {"kind": "hash", "placement": "sharded"}})
     item, tags, genre = layouts = plan_layouts(demands, 16, settings)
@@ -213,3 +213,26 @@ def test_similarity_order_groups_items_of_the_same_users_and_is_deterministic(tm
     taste[vocabulary.indices] = np.array(vocabulary.ids.to_pylist(), int) % 20
     groups = np.split(taste[order], np.arange(7, 320, 8))
     assert np.mean([np.bincount(group).max() / len(group) for group in groups]) > 0.7
+
+
+def test_many_features_train_as_separate_tables_under_row_wise_adagrad_would():
+    torch.manual_seed(0)
+    sizes = [5, 3000, 40_000]
+    features = QRFeatures(sizes, 8, compression=10, learning_rate=0.1)
+    expected = [features.quotients.clone(), features.remainders.clone()]
+    sums = [torch.zeros(len(table)) for table in expected]
+    for _ in range(3):
+        ids, target = torch.stack([torch.randint(n, (64,)) for n in sizes], 1), torch.randn(64, 3, 8)
+        (features(ids) * target).sum().backward()
+        features.step()
+        tables = [table.requires_grad_() for table in expected]
+        rows = ids // features.radices + features.first_rows[0], ids % features.radices + features.first_rows[1]
+        gradients = torch.autograd.grad((tables[0][rows[0]] * tables[1][rows[1]] * target).sum(), tables)
+        sums = [total + g.square().mean(1) for total, g in zip(sums, gradients, strict=True)]
+        steps = [0.1 * g / (total.sqrt() + 1e-8)[:, None] for total, g in zip(sums, gradients, strict=True)]
+        expected = [(table - step).detach() for table, step in zip(tables, steps, strict=True)]
+    torch.testing.assert_close([features.quotients, features.remainders], expected)
+    every_id = torch.arange(40_000)[:, None] % torch.tensor(sizes)
+    assert len(features.eval()(every_id).flatten(0, 1).unique(dim=0)) == sum(sizes)
+    with pytest.raises(RuntimeError, match="outside"):
+        features(torch.tensor([[5, 0, 0]]))

@@ -54,7 +54,8 @@ def some_requests(data, shared, size=24):
 @pytest.mark.parametrize(("head", "loss"), [("mlp_dot", "softmax"), ("mlp", "bce")])
 @pytest.mark.parametrize("adapted", [False, True])
 def test_scores_loss_and_gradients_equal_the_plain_equations(data, tmp_path, monkeypatch, encoder, head, loss, adapted):
-    monkeypatch.setattr("quorank.data.collate._MIN_SAVING", 4)
+    monkeypatch.setattr("quorank.data.collate._PASS_COST", 4)
+    monkeypatch.setattr("quorank.data.collate._STEP_COST", 0)
     model, collator = build(data, tmp_path, {"model.encoder": encoder, "model.head": head, "model.loss": loss})
     shake(model)
     requests = some_requests(data, shared=not adapted)
@@ -161,3 +162,14 @@ def test_the_cpu_recurrence_equals_torchs(scale):
         )
     for ours, theirs in zip(*results, strict=True):
         torch.testing.assert_close(ours, theirs, atol=2e-5 * theirs.abs().max().item(), rtol=0)
+
+
+@pytest.mark.parametrize("lengths", [[1], [9], [3, 9, 1, 9]])
+def test_the_recurrence_is_the_same_without_gradients_and_with_frozen_weights(lengths):
+    torch.manual_seed(0)
+    gru, vectors = GRU(8, 12).requires_grad_(False), torch.randn(len(lengths), 9, 8, requires_grad=True)
+    history = History(vectors, torch.tensor(lengths), None, None)
+    ours, theirs = gru.states(history, last_only=True), history.at_last(gru(vectors)[0])
+    torch.testing.assert_close(*(torch.autograd.grad(states.square().sum(), vectors) for states in (ours, theirs)))
+    with torch.no_grad():
+        torch.testing.assert_close(gru.states(history, last_only=True), theirs)

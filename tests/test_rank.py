@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +18,7 @@ from quorank.pipelines.evaluate import evaluate
 from quorank.pipelines.export import export
 from quorank.pipelines.launch import launch
 from quorank.pipelines.rank import rank
-from quorank.pipelines.ranker import Ranker
+from quorank.pipelines.ranker import Ranker, _best_first
 from quorank.pipelines.run import Run
 from quorank.pipelines.scoring import batched, evaluating, held_out
 from quorank.pipelines.settings import TrainerSettings, settings_from
@@ -55,7 +56,7 @@ def test_a_moved_export_scores_as_evaluation_did_without_the_data_or_torchrec(da
     program = f"""
 import json, sys
 sys.modules.update(dict.fromkeys(["torchrec", "fbgemm_gpu", "pytorch_lightning", "wandb", "duckdb"]))
-from quorank.pipelines.ranker import Ranker
+from quorank.pipelines.ranker import Ranker, _best_first
 ranker = Ranker.load({str(moved)!r})
 print(json.dumps([ranker.rank(r["history"], r["candidates"]).scores for r in json.load(sys.stdin)]))
 """
@@ -237,3 +238,21 @@ def test_attributes_and_context_rank_items_and_users_that_have_no_events(tmp_pat
     for bits in range(8):
         context = {"device": ["phone", "desk"][bits // 2 % 2], "page": ["shop", f"page {bits // 4}"]}
         assert ranker.rank([], new_items, user=800 + bits % 2, context=context).ranked[0] == 400 + bits
+
+
+def test_scores_are_the_same_when_the_caches_overflow_and_threads_share_them(data, model, monkeypatch):
+    requests = [{k: row[k] for k in ("history", "candidates")} for row in held_out_requests(data)[:60]]
+    expected = Ranker.load(model).rank_table(pa.Table.from_pylist(requests))["scores"].to_pylist()
+    monkeypatch.setattr("quorank.data.encoding._MOST_REMEMBERED", 30)
+    for rows in (10, 50):
+        monkeypatch.setattr("quorank.pipelines.item_cache._BYTES", rows * 16 * 4)
+        ranker = Ranker.load(model)
+        with ThreadPoolExecutor(4) as pool:
+            rankings = list(pool.map(lambda request, ranker=ranker: ranker.rank(**request), 2 * requests))
+        for ranking, scores in zip(rankings, 2 * expected, strict=True):
+            assert ranking.scores == pytest.approx(scores, abs=1e-5)
+
+
+def test_the_order_is_that_of_a_stable_sort():
+    scores = np.random.default_rng(0).choice(np.float32([-np.inf, -2.5, -1e-40, -0.0, 0, 1e-3, 7]), (50, 40))
+    assert (_best_first(scores) == np.argsort(-scores, 1, kind="stable")).all()

@@ -34,6 +34,7 @@ LONG = {
     "base.min_gain": 0.01,
     "base.patience": 20,
     "adapter.max_steps": 20,
+    "adapter.patience": 20,
     "adapter.validate_every_steps": 5,
     "trainer.poll_steps": 1,
     "trainer.log_steps": 1,
@@ -261,3 +262,10 @@ def test_every_variant_learns_in_both_stages(data, tmp_path, variant):
     assert losses[-1] < 0.93 * losses[0]
     assert metrics["base"]["validation"]["gauc"] > 0.55
     assert last_state(tmp_path)["adapter.patches.weight2.slots"].any()
+
+
+def test_profile_writes_a_trace_of_each_stage(data, tmp_path):
+    train(data.folder, tmp_path / "run", small({"base.max_steps": 18, "adapter.max_steps": 8}), 1, profile=True)
+    for stage, steps in (("base", 10), ("adapter", 3)):
+        events = json.loads((tmp_path / "run" / "profile" / f"{stage}-rank0.json").read_text())["traceEvents"]
+        assert sum(event["name"].startswith("Optimizer.step") for event in events) == steps

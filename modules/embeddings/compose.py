@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..ops import take, take_product
 from .layout import PATH_WIDTH, FieldLayout
 
 
@@ -40,6 +41,13 @@ class Composer(nn.Module):
                     hidden = torch.tanh((down * vector.unsqueeze(-2)).sum(-1, keepdim=True) + 0.5)
                     vector = vector + (hidden * up).sum(-2) / PATH_WIDTH
         return sum(rows[self.parts :], start=vector)
+
+    def gather(self, parts: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+        """The same for each table's [rows, width] values and the [n] places to read in them."""
+        if self.combine != "product" or self.parts != 2:
+            return self([take(*part) for part in parts])
+        (left, at_left), (right, at_right), *own = parts
+        return sum((take(*part) for part in own), start=take_product(left, right, at_left, at_right))
 
 
 def pool(vectors: Tensor, offsets: Tensor, mode: str = "mean", places: Tensor | None = None) -> Tensor:

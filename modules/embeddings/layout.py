@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from ...data.assignment import RESERVED_OWN_ROWS
 from ...data.errors import QuorankError, suggestion
+from ...data.fields import ITEM
 from ...data.partition import Partition
 from ..settings import Combine, EmbeddingSettings, TableSettings
 
@@ -77,7 +78,6 @@ class Demand:
     ids: int
     frequent: int
     """Ids with enough events for a row of their own."""
-    multi_valued: bool = False
     is_id: bool = True
 
 
@@ -117,9 +117,8 @@ class _Planner:
         named = "compression" in shared.tables.get(demand.name, {})
         budgeted = settings.compression != "auto" and (demand.is_id or named)
         self.stays_full = settings.kind == "full" or (demand.ids <= settings.threshold and not budgeted)
-        self.combine: Combine = (
-            settings.combine if settings.combine != "auto" else "product" if demand.multi_valued else "sum"
-        )
+        ordered = demand.name == ITEM and shared.order == "similarity"
+        self.combine: Combine = settings.combine if settings.combine != "auto" else "sum" if ordered else "product"
         if self.combine == "concat" and dim % (4 * settings.parts) and not self.stays_full:
             raise QuorankError(f"embedding.combine concat needs a model.dim that is a multiple of {4 * settings.parts}")
 

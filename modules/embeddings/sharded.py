@@ -1,7 +1,7 @@
 """Tables sharded by TorchRec, and updated inside FBGEMM's backward kernel. The only importer of either."""
 
 import logging
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -75,6 +75,7 @@ class ShardedTables:
             collections, ShardingEnv.from_process_group(group), device, plan, sharders, init_data_parallel=False
         )
         weights, optimizer = self._model.state_dict(), self._model.fused_optimizer.state_dict()["state"]
+        self._expected: deque[tuple[Tensor, Any]] = deque(maxlen=2)
         self._state: dict[str, Any] = {}
         for table in tables:
             key = f"width{table.dim}.embeddings.{table.name}.weight"
@@ -85,15 +86,27 @@ class ShardedTables:
             for first_row, shard in held_rows(weights[key]):
                 initialise(shard, table, first_row, seed)
 
-    def __call__(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _send_ids(self, rows: Mapping[str, Tensor]) -> list[tuple[Any, Any, Any]]:
         """Every rank sends the same number of examples, however many rows it asks for."""
-        pending = []
+        sent = []
         for key, names in self._members.items():
             values, counts = torch.cat([rows[name] for name in names]), [len(rows[name]) for name in names]
             cuts = torch.tensor(counts)[:, None] * torch.arange(_EXAMPLES + 1) // _EXAMPLES
             lengths = cuts.diff().flatten().to(values.device, non_blocking=True)
             ids = KeyedJaggedTensor(keys=names, values=values, lengths=lengths, stride=_EXAMPLES, length_per_key=counts)
-            pending.append(self._model.module[key](ids))
+            module = self._model.module[key]
+            context = module.create_context()
+            sent.append((module, context, module.input_dist(context, ids).wait()))
+        return sent
+
+    def expect(self, rows: Mapping[str, Tensor]) -> None:
+        self._expected.append((rows[self.names[0]], self._send_ids(rows)))
+
+    def __call__(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        sent = next((sent for first, sent in self._expected if first is rows[self.names[0]]), None)
+        pending = [
+            module.compute_and_output_dist(context, ids.wait()) for module, context, ids in sent or self._send_ids(rows)
+        ]
         return {name: jagged.values() for result in pending for name, jagged in result.wait().items()}
 
     def set_learning_rate(self, rate: float) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...data.hashing import key_of
+from ..ops import adagrad_step
 from .layout import Table
 
 _INIT_ROWS = 4096
@@ -44,6 +45,10 @@ class TableGroup(Protocol):
         """Map distinct rows [n] of each table to their values [n, width]."""
         ...
 
+    def expect(self, rows: Mapping[str, Tensor]) -> None:
+        """Start sending the ids of a lookup that will follow the next one, with these very tensors. Collective."""
+        ...
+
     def set_learning_rate(self, rate: float) -> None: ...
 
     def step(self) -> None:
@@ -74,8 +79,11 @@ class ReplicatedTables(nn.Module):
         return cls(weights, sparse, eps)
 
     def forward(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        pairs = zip(self.names, self.weights, strict=True)
-        return {name: functional.embedding(rows[name], weight, sparse=self._sparse) for name, weight in pairs}
+        pairs = zip(self.names, self.weights.parameters(), strict=True)
+        return {n: functional.embedding(rows[n], weight, sparse=self._sparse) for n, weight in pairs if n in rows}
+
+    def expect(self, rows: Mapping[str, Tensor]) -> None:
+        """No ids travel."""
 
     def set_learning_rate(self, rate: float) -> None:
         self._rate = rate
@@ -88,9 +96,7 @@ class ReplicatedTables(nn.Module):
             # The rows are distinct, so a sparse gradient needs no coalescing.
             rows = weight.grad._indices()[0] if self._sparse else torch.arange(len(weight), device=weight.device)
             gradient = weight.grad._values() if self._sparse else weight.grad
-            accumulator.index_add_(0, rows, gradient.square().mean(1))
-            scale = -self._rate / (accumulator[rows].sqrt() + self._eps)
-            weight.index_add_(0, rows, gradient * scale[:, None])
+            adagrad_step(weight, accumulator, rows, gradient, self._rate, self._eps)
             weight.grad = None
 
     def state(self) -> dict[str, Tensor]:
@@ -117,6 +123,10 @@ class Tables(nn.Module):
         # A fused kernel updates in its backward pass whatever `requires_grad` says.
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self._frozen):
             return {name: values for group in self._groups for name, values in group(rows).items()}
+
+    def expect(self, rows: Mapping[str, Tensor]) -> None:
+        for group in self._groups:
+            group.expect(rows)
 
     def set_learning_rate(self, rate: float) -> None:
         for group in self._groups:

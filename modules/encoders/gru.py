@@ -1,10 +1,12 @@
 """`nn.GRU`, with a quicker recurrence for CPUs.
 
 There the stock one spends most of its time starting some thirty small operations a step. This one starts two, and
-skips the sequences that have ended.
+does no work on padding.
 """
 
-from typing import Any
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,7 +14,8 @@ from numba import njit
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..ops import eager_on_cpu
+from ...data.jagged import ranges
+from ..ops import arrays, eager_on_cpu, take
 from .base import History
 
 _kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract", "nsz"})
@@ -24,52 +27,97 @@ class GRU(nn.GRU):
     def __init__(self, dim: int, hidden: int) -> None:
         super().__init__(dim, hidden, batch_first=True)
 
-    def states(self, history: History) -> Tensor:
-        """[S, L, hidden]. Those past a sequence's end mean nothing."""
-        if history.vectors.is_cuda:
-            # cuDNN would run in float16 under any autocast, with no loss scaling, and otherwise in TF32.
-            with torch.autocast("cuda", enabled=False), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                return self(history.vectors.float())[0]
+    def states(
+        self, history: History, last_only: bool = False, then: Callable[[Tensor], Tensor] = lambda x: x
+    ) -> Tensor:
+        """[S, L, width], or [S, 1, width] at the last events. `then` maps each state. Padding means nothing."""
         if not eager_on_cpu(history.vectors) or torch.is_autocast_enabled("cpu"):
-            return self(history.vectors)[0]
-        input_weight, weight, input_bias, bias = self.parameters()
-        inputs = functional.linear(history.vectors.transpose(0, 1).contiguous(), input_weight, input_bias)
-        # At each position, the sequences up to the last that reaches it. Buckets come longest first.
-        reaches = history.lengths > history.positions[:, None]
-        active = (reaches * torch.arange(1, reaches.shape[1] + 1)).amax(1).tolist()
-        return _Recurrence.apply(inputs, weight, bias, active).transpose(0, 1)
+            states = self._stock(history.vectors)
+            return then(history.at_last(states) if last_only else states)
+        starts, sources, places, last = _pack(history.lengths.numpy(), history.vectors.shape[1])
+        vectors = take(history.vectors.flatten(0, 1), torch.from_numpy(sources))
+        input_weight, weight, input_bias, bias = cast(list[Tensor], self.all_weights[0])
+        inputs = functional.linear(vectors, input_weight), input_bias, weight, bias
+        states = _Recurrence.apply(*inputs, starts) if torch.is_grad_enabled() else _recur(*inputs, starts, False)[2]
+        if last_only:
+            return then(take(states, torch.from_numpy(last)))
+        return take(then(states), torch.from_numpy(places))
+
+    def _stock(self, vectors: Tensor) -> Tensor:
+        if not vectors.is_cuda:
+            return self(vectors)[0]
+        # cuDNN would run in float16 under any autocast, with no loss scaling, and otherwise in TF32.
+        with torch.autocast("cuda", enabled=False), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            return self(vectors.float())[0]
+
+
+@_kernel
+def _pack(lengths: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Order the events step by step. A step holds the sequences up to the last that reaches it.
+
+    Returns each step's first row, each row's place in [S * L], and the rows of [S, L] and of the [S, 1] last events.
+    """
+    counts = np.zeros(lengths.max() + 1, np.int64)
+    for s in range(len(lengths)):
+        counts[1 : lengths[s] + 1] = s + 1
+    starts = np.cumsum(counts)
+    sources, places = np.empty(starts[-1], np.int64), np.zeros((len(lengths), width), np.int64)
+    for t in range(len(starts) - 1):
+        for s in range(counts[t + 1]):
+            sources[starts[t] + s], places[s, t] = s * width + t, starts[t] + s
+    return starts, sources, places, (starts[lengths - 1] + np.arange(len(lengths))).reshape(-1, 1)
+
+
+def _recur(
+    inputs: Tensor, input_bias: Tensor, weight: Tensor, bias: Tensor, starts: np.ndarray, keep: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the gates (reset, update, the new state's recurrent part), the new states, and the states.
+
+    Without `keep`, every step writes the first two over the last step's, which keeps them in the cache.
+    """
+    sequences, hidden, bounds = int(starts[1]), weight.shape[1], starts.tolist()
+    kept = len(inputs) if keep else sequences
+    gates, new, states = torch.empty(kept, 3 * hidden), torch.empty(kept, hidden), torch.empty(len(inputs), hidden)
+    gates[:sequences] = 0
+    shared = arrays(inputs, input_bias, bias, gates, new, states)
+    if sequences == 1 and not keep:
+        _recur_alone(*arrays(weight), *shared)
+        return gates, new, states
+    transposed, before = weight.T.contiguous(), -1
+    for start, stop in pairwise(bounds):
+        at = start * keep
+        if start:
+            torch.mm(states[before : before + stop - start], transposed, out=gates[at : at + stop - start])
+        _step(start, stop, before, at, *shared)
+        before = start
+    return gates, new, states
 
 
 class _Recurrence(torch.autograd.Function):
-    """Time-major. `gates` holds reset, update and the recurrent part of the new state; `new` holds that state."""
-
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor, active: list[int]) -> Tensor:
-        length, sequences, width = inputs.shape
-        gates, new = torch.empty_like(inputs), inputs.new_empty(length, sequences, width // 3)
-        states, transposed = inputs.new_zeros(length + 1, sequences, width // 3), weight.T.contiguous()
-        arrays = [tensor.detach().numpy() for tensor in (inputs, bias, gates, new, states)]
-        for t, (count, state, gate) in enumerate(zip(active, states.unbind(), gates.unbind(), strict=False)):
-            if count < sequences:
-                state, gate = state[:count], gate[:count]
-            torch.mm(state, transposed, out=gate)
-            _step(t, count, *arrays)
+    def forward(ctx: Any, inputs: Tensor, input_bias: Tensor, weight: Tensor, bias: Tensor, starts: Any) -> Tensor:
+        gates, new, states = _recur(inputs, input_bias, weight, bias, starts, True)
         ctx.save_for_backward(weight, gates, new, states)
-        ctx.active = active
-        return states[1:]
+        ctx.starts = starts
+        return states
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         weight, gates, new, states = ctx.saved_tensors
-        for_inputs, for_gates, carried = torch.empty_like(gates), torch.empty_like(gates), torch.zeros_like(states[0])
-        tensors = (gradients[0].contiguous(), gates, new, states, carried, for_inputs, for_gates)
-        arrays = [tensor.detach().numpy() for tensor in tensors]
-        for t, count in reversed(list(enumerate(ctx.active))):
-            _step_back(t, count, *arrays)
-            carried[:count].addmm_(for_gates[t, :count], weight)
-        if not ctx.needs_input_grad[1]:
-            return for_inputs, None, None, None
-        return for_inputs, for_gates.flatten(0, 1).T @ states[:-1].flatten(0, 1), for_gates.sum((0, 1)), None
+        bounds, keep = ctx.starts.tolist(), ctx.needs_input_grad[2]
+        for_inputs, carried = torch.empty_like(gates), torch.zeros(bounds[1], states.shape[1])
+        for_gates = torch.empty(len(gates) if keep else bounds[1], gates.shape[1])
+        shared = arrays(gradients[0], gates, new, states, carried, for_inputs, for_gates)
+        for before, (start, stop) in reversed(list(zip([-1, *bounds], pairwise(bounds), strict=False))):
+            at = start * keep
+            _step_back(start, stop, before, at, *shared)
+            if start:
+                carried[: stop - start].addmm_(for_gates[at : at + stop - start], weight)
+        if not keep:
+            return for_inputs, None, None, None, None
+        counts = np.diff(ctx.starts)
+        earlier = states.index_select(0, torch.from_numpy(ranges(ctx.starts[:-2], counts[1:])))
+        return for_inputs, for_inputs.sum(0), for_gates[bounds[1] :].T @ earlier, for_gates.sum(0), None
 
 
 @njit(inline="always", cache=True)
@@ -86,27 +134,69 @@ def _expm1(x: np.float32) -> np.float32:
 
 @_kernel
 def _step(
-    t: int, count: int, inputs: np.ndarray, bias: np.ndarray, gates: np.ndarray, new: np.ndarray, states: np.ndarray
+    start: int,
+    stop: int,
+    previous: int,
+    at: int,
+    inputs: np.ndarray,
+    input_bias: np.ndarray,
+    bias: np.ndarray,
+    gates: np.ndarray,
+    new: np.ndarray,
+    states: np.ndarray,
 ) -> None:
-    hidden = new.shape[2]
-    for s in range(count):
-        x, gate, fresh, before, after = inputs[t, s], gates[t, s], new[t, s], states[t, s], states[t + 1, s]
+    """Rows `start` to `stop` follow those from `previous`, and have their gates from row `at`."""
+    hidden = new.shape[1]
+    zero, last_bias = np.zeros(hidden, np.float32), input_bias[2 * hidden :]
+    for s in range(stop - start):
+        x, gate, fresh, after = inputs[start + s], gates[at + s], new[at + s], states[start + s]
+        before = states[previous + s] if start else zero
         for j in range(3 * hidden):
             gate[j] += bias[j]
         for j in range(2 * hidden):
-            gate[j] = _ONE / (_TWO + _expm1(-gate[j] - x[j]))
+            gate[j] = _ONE / (_TWO + _expm1(-gate[j] - x[j] - input_bias[j]))
         x, update, recurrent = x[2 * hidden :], gate[hidden:], gate[2 * hidden :]
         for j in range(hidden):
-            m = _expm1(_TWO * (x[j] + gate[j] * recurrent[j]))
+            m = _expm1(_TWO * (x[j] + last_bias[j] + gate[j] * recurrent[j]))
             fresh[j] = m / (m + _TWO)
         for j in range(hidden):
             after[j] = fresh[j] + update[j] * (before[j] - fresh[j])
 
 
+@njit(nogil=True, cache=True, fastmath={"contract", "nsz", "reassoc"})
+def _gate_products(out: np.ndarray, weight: np.ndarray, state: np.ndarray) -> None:
+    """`weight @ state`, three rows at a time, so that they share each load of the state."""
+    for j in range(0, len(weight), 3):
+        first, second, third = weight[j], weight[j + 1], weight[j + 2]
+        a = b = c = np.float32(0)
+        for k in range(len(state)):
+            a, b, c = a + first[k] * state[k], b + second[k] * state[k], c + third[k] * state[k]
+        out[j], out[j + 1], out[j + 2] = a, b, c
+
+
+@_kernel
+def _recur_alone(
+    weight: np.ndarray,
+    inputs: np.ndarray,
+    input_bias: np.ndarray,
+    bias: np.ndarray,
+    gates: np.ndarray,
+    new: np.ndarray,
+    states: np.ndarray,
+) -> None:
+    """One sequence, whose products are too small to be worth a call each."""
+    for t in range(len(inputs)):
+        if t:
+            _gate_products(gates[0], weight, states[t - 1])
+        _step(t, t + 1, t - 1, 0, inputs, input_bias, bias, gates, new, states)
+
+
 @_kernel
 def _step_back(
-    t: int,
-    count: int,
+    start: int,
+    stop: int,
+    previous: int,
+    at: int,
     for_states: np.ndarray,
     gates: np.ndarray,
     new: np.ndarray,
@@ -115,14 +205,15 @@ def _step_back(
     for_inputs: np.ndarray,
     for_gates: np.ndarray,
 ) -> None:
-    hidden = new.shape[2]
-    for_inputs[t, count:] = 0
-    for_gates[t, count:] = 0
-    for s in range(count):
-        reset, update, recurrent = gates[t, s], gates[t, s, hidden:], gates[t, s, 2 * hidden :]
-        for_reset, for_update, for_new = for_inputs[t, s], for_inputs[t, s, hidden:], for_inputs[t, s, 2 * hidden :]
-        total, given, fresh, before = carried[s], for_states[t, s], new[t, s], states[t, s]
-        for_gate, for_recurrent = for_gates[t, s], for_gates[t, s, 2 * hidden :]
+    hidden = new.shape[1]
+    zero = np.zeros(hidden, np.float32)
+    for s in range(stop - start):
+        row = start + s
+        reset, update, recurrent = gates[row], gates[row, hidden:], gates[row, 2 * hidden :]
+        for_reset, for_update, for_new = for_inputs[row], for_inputs[row, hidden:], for_inputs[row, 2 * hidden :]
+        total, given, fresh = carried[s], for_states[row], new[row]
+        before = states[previous + s] if start else zero
+        for_gate, for_recurrent = for_gates[at + s], for_gates[at + s, 2 * hidden :]
         for j in range(hidden):
             total[j] += given[j]
         for j in range(hidden):

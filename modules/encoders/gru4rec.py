@@ -14,5 +14,4 @@ class GRU4Rec(CausalEncoder):
         self.out = nn.Linear(settings.hidden, settings.dim)
 
     def states(self, history: History, last_only: bool) -> Tensor:
-        hidden = self.gru.states(history)
-        return self.out(history.at_last(hidden) if last_only else hidden)
+        return self.gru.states(history, last_only, self.out)

@@ -16,6 +16,8 @@ class Meter(pl.Callback):
 
     def __init__(self, world: World) -> None:
         self._world = world
+        self.saving_seconds = 0.0
+        """That this process has stood still for checkpoints."""
         self.restart()
 
     def restart(self) -> None:
@@ -49,6 +51,7 @@ class Meter(pl.Callback):
             "loss": float(loss.mean()) / self._steps,
             "requests_per_second": self._requests / seconds,
             "loader_wait_share": float(waited.max()) / seconds,
+            "checkpoint_stall_seconds": self.saving_seconds,
             "sampler_fallbacks": float(fallbacks.sum()),
             **{f"peak_memory_gib/rank{rank}": value / 2**30 for rank, value in enumerate(memories.tolist())},
         }

@@ -93,9 +93,11 @@ class Supervisor(pl.Callback):
         return {f"validation/{name}": value for name, value in metrics.items()}
 
     def _save(self) -> None:
+        started = time.monotonic()
         state, name = self._module.training_state(), checkpoint_name(self._module.stage, self._stage.step)
         self._require(all_finite(state), "a weight")
         self._checkpoints.save(name, state, self._progress)
         self._saved_at = time.monotonic()
+        self._meter.saving_seconds += self._saved_at - started
         if self._tracker and self._stage.best_step == self._stage.step:
             self._tracker.log_best(self._module.stage, self._run.checkpoints / name)

@@ -45,6 +45,7 @@ def train(command: Namespace) -> None:
         command.stage,
         command.init,
         command.refit,
+        command.profile,
     )
     if is_first_process():
         display.training_summary(metrics)

@@ -76,6 +76,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argum
     train.add_argument("--stage", choices=("base", "adapter"), help="Train only this stage.")
     train.add_argument("--init", type=Path, metavar="RUN", help="Start from this run's base model.")
     train.add_argument("--refit", type=Path, metavar="RUN", help="Repeat this run's settings and schedule.")
+    train.add_argument("--profile", action="store_true", help="Write traces of ten steps into RUN/profile.")
     _add_settings(train)
 
     evaluate = command("evaluate", "Compare popularity, the base model and the adapted model.", devices=True, run=Path)

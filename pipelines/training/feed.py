@@ -3,6 +3,7 @@
 import time
 from collections.abc import Generator
 from dataclasses import dataclass
+from itertools import chain, pairwise
 
 import torch
 
@@ -24,6 +25,8 @@ class Step:
     batch: Batch
     global_size: int
     fallbacks: int
+    following: Batch | None = None
+    """The next step's, already on its way to the device."""
     waited: float = 0.0
     """Seconds that training stood still for this batch."""
 
@@ -45,7 +48,7 @@ class Feed:
             self._stream = training_stream(data, order, sampler, *share)
         self.steps_per_epoch = self._stream.steps_per_epoch
 
-    def _make(self, step: int) -> Step:
+    def make(self, step: int) -> Step:
         requests = self._stream.requests(step)
         hiding = Hiding(key_of(self._seed, "hide", step), self._data.hide_rare, self._data.hide_history)
         batch = self._collator(requests, self._shared, hiding)
@@ -54,9 +57,16 @@ class Feed:
                 batch = batch.map(lambda tensor: tensor.pin_memory())
         return Step(batch, self._stream.global_size(step), requests.fallbacks)
 
+    def _to_device(self, step: Step) -> Step:
+        if self._world.device.type != "cpu":
+            step.batch = step.batch.map(lambda tensor: tensor.to(self._world.device, non_blocking=True))
+        return step
+
     def steps(self, start: int, stop: int) -> Generator[Step, None, None]:
         asked = time.perf_counter()
-        for step in prefetch(self._make, range(start, stop), self._data.workers):
-            step.waited = time.perf_counter() - asked
+        made = map(self._to_device, prefetch(self.make, range(start, stop), self._data.workers))
+        for step, following in pairwise(chain(made, [None])):
+            assert step is not None
+            step.following, step.waited = following and following.batch, time.perf_counter() - asked
             yield step
             asked = time.perf_counter()

@@ -50,8 +50,7 @@ class StageModule(pl.LightningModule):
         return self._adam
 
     def transfer_batch_to_device(self, batch: Step, device: torch.device, dataloader_idx: int) -> Step:
-        if device.type != "cpu":
-            batch.batch = batch.batch.map(lambda tensor: tensor.to(device, non_blocking=True))
+        """The feed has moved it, a step ahead."""
         return batch
 
     def on_train_batch_start(self, batch: Step, batch_idx: int) -> None:
@@ -63,6 +62,8 @@ class StageModule(pl.LightningModule):
         self.model.tables.set_learning_rate(factor * self._rates[1])
 
     def training_step(self, step: Step) -> Tensor:
+        if step.following is not None:
+            self.model.tables.expect({name: lookup.rows for name, lookup in step.following.lookups.items()})
         loss = summed_loss(self.model(step.batch), step.batch, self.settings.model.loss)
         # DDP and TorchRec both average over ranks, so this makes the gradient that of the global mean.
         return loss * (self.world.ranks / step.global_size)

@@ -15,6 +15,7 @@ from ...slurm.jobs import requeue_if_running
 from ...slurm.signals import wants_requeue
 from ..building import add_adapter, build_model, load_earlier_weights
 from ..callbacks.meter import Meter
+from ..callbacks.profiler import Profiler
 from ..callbacks.progress_bar import EpochBar
 from ..callbacks.supervisor import Supervisor
 from ..checkpoints import Checkpoints, load
@@ -31,7 +32,7 @@ from .tracker import Tracker
 logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
 
 
-def train_stages(world: World, folder: Path, stages: Sequence[Stage]) -> Progress:
+def train_stages(world: World, folder: Path, stages: Sequence[Stage], profile: bool = False) -> Progress:
     """Train whatever is left of `stages`, or until a signal asks for a stop."""
     run = Run.open(folder)
     checkpoints = Checkpoints(run.checkpoints, world, run.settings.checkpoint.keep)
@@ -48,7 +49,7 @@ def train_stages(world: World, folder: Path, stages: Sequence[Stage]) -> Progres
         schedule = _Schedule(run, world, progress, checkpoints, tracker)
         for stage in stages:
             if not progress.finished(stage):
-                schedule.train(stage, latest)
+                schedule.train(stage, latest, profile)
             if not progress.finished(stage):
                 break
         exit_code = 0
@@ -69,13 +70,15 @@ class _Schedule:
         self.run, self.world, self.progress, self.checkpoints, self.tracker = run, world, progress, checkpoints, tracker
         self.model = build_model(run, world)
 
-    def train(self, stage: Stage, latest: Path | None) -> None:
+    def train(self, stage: Stage, latest: Path | None, profile: bool) -> None:
         run, world, model = self.run, self.world, self.model
         resuming = stage in self.progress.stages
         if not resuming:
             self._begin(stage)
         if stage == "adapter":
             add_adapter(model, run, world)
+        if run.settings.trainer.compile:
+            model.compile_dense()
         progress, settings = self.progress.stages[stage], run.settings.of(stage)
         module = StageModule(model, stage, run, progress, world)
         if resuming and latest:
@@ -97,10 +100,13 @@ class _Schedule:
             world.say(
                 f"The {stage} stage has {feed.steps_per_epoch:,} steps an epoch, of up to {feed.batch_size:,} requests"
             )
+            callbacks: list[pl.Callback] = [meter, *([EpochBar(module)] if world.rank == 0 else []), supervisor]
+            if profile:
+                callbacks.append(Profiler(run.folder / "profile" / f"{stage}-rank{world.rank}.json"))
             # A limit that was lowered past this point still leaves one step, which validates and ends the stage.
             with warnings.catch_warnings(), closing(feed.steps(progress.step, max(limit, progress.step + 1))) as steps:
                 warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
-                self._trainer([meter, *([EpochBar(module)] if world.rank == 0 else []), supervisor]).fit(module, steps)
+                self._trainer(callbacks).fit(module, steps)
         self.checkpoints.wait()
 
     def _begin(self, stage: Stage) -> None:

@@ -1,0 +1,1 @@
+"""The contests of `benchmarks/speed.py`, a module for each subject."""
