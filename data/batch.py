@@ -39,6 +39,10 @@ class Batch(NamedTuple):
     """[T, C] places among the distinct items."""
     mask: Tensor
     labels: Tensor
+    numbers: Tensor | None = None
+    """[U, N] of a wide table, whose rows are the items."""
+    rarity: dict[str, Tensor] | None = None
+    """By field of a wide table, in training: 1 over the number of training rows of each id."""
 
     def map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
         return map_tensors(self, move)

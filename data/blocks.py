@@ -1,5 +1,6 @@
 """A block in memory, with its targets in one epoch's order."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -16,6 +17,10 @@ from .settings import MAX_HISTORY
 
 class Block(Protocol):
     def requests(self, start: int, stop: int) -> Requests: ...
+
+
+def order_of(count: int, key: int | None) -> np.ndarray:
+    return np.arange(count) if key is None else np.random.default_rng(key).permutation(count)
 
 
 def _flat(lists: pa.ChunkedArray) -> Jagged:
@@ -35,10 +40,13 @@ class EventOrder:
     """Cut each user's events into windows, so that one causal pass scores all targets of a window."""
     per_user: int | None = None
     """Take a fresh sample of this many targets a user on average, recent ones more often. None takes all."""
+    share: float = 1.0
+    """Take only this share of a block's targets: those of its first users, who are a random sample."""
 
     def lay_out(self, lengths: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return each target's row, and the start and end of its history. The target is the event at the end."""
         targets = np.maximum(lengths - 1, 0)
+        targets = np.diff(np.minimum(targets.cumsum(), math.ceil(self.share * targets.sum())), prepend=0)
         if self.shared:
             return self._windows(targets, rng)
         row, end = np.repeat(np.arange(len(lengths)), targets), ranges(np.ones_like(targets), targets)
@@ -95,17 +103,15 @@ class EventBlock:
 
 
 class RequestBlock:
-    """Users' sequences with their stored requests, in file order or shuffled by `key`."""
+    """Users' sequences with their first `count` stored requests, in file order or shuffled by `key`."""
 
-    def __init__(self, table: pa.Table, max_history: int, key: int | None = None) -> None:
+    def __init__(self, table: pa.Table, max_history: int, key: int | None = None, count: int | None = None) -> None:
         self._events, ends = Jagged.from_arrow(table["items"]), Jagged.from_arrow(table["ends"])
         self._row, self._end = ends.row_of_value, ends.values.astype(np.int64)
         self._candidates, self._labels = _flat(table["candidates"]), _flat(table["labels"])
         self._users, self._sources = np.asarray(table["user"]), Jagged.from_arrow(table["source"]).values
         self._context, self._max_history = _context_of(table), max_history
-        self._order = (
-            np.arange(len(self._end)) if key is None else np.random.default_rng(key).permutation(len(self._end))
-        )
+        self._order = order_of(len(self._end) if count is None else count, key)
 
     def histories(self, start: int, stop: int, longest: int) -> Jagged:
         chosen = self._order[start:stop]

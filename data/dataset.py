@@ -1,5 +1,7 @@
 """A prepared data set on disk. docs/data.md describes the format."""
 
+import hashlib
+import json
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -7,12 +9,15 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pydantic
 from pydantic import BaseModel
 
 from .catalogue import Catalogue
 from .errors import QuorankError
 from .fields import Field
 from .folders import Manifest
+from .table.features import FeatureList
+from .table.schema import Schema
 
 Split = Literal["train", "logged", "validation", "test"]
 """`train` holds users' training events. The others hold requests, and `logged` those for training."""
@@ -25,22 +30,24 @@ class Report(BaseModel):
     rows_read: int
     dropped: dict[str, int]
     """Rows by reason."""
-    events: int
-    training_events: int
-    users: int
-    items: int
+    events: int = 0
+    """Or a table's rows."""
+    training_events: int = 0
+    users: int = 0
+    items: int = 0
     requests: dict[Split, int]
-    tied_share: float
+    tied_share: float = 0.0
     """Events at the same time as their user's previous one. They keep file order."""
-    repeat_share: float
+    repeat_share: float = 0.0
     """Events whose user had the item before."""
-    sampler_fallbacks: int
+    sampler_fallbacks: int = 0
     notes: list[str] = []
 
 
 class DataManifest(Manifest):
     FILE = "dataset.json"
     DESCRIBES = "a prepared data set (make one with `quorank prepare`)"
+    VERSION = 2
 
     fingerprint: str
     files: dict[str, str]
@@ -56,6 +63,16 @@ class DataManifest(Manifest):
     sources: list[str]
     most_candidates: int
     report: Report
+    table: Schema | None = None
+    """Of a wide table. A log has none."""
+    listed: FeatureList = FeatureList()
+    """A log's features from --features."""
+    edges: dict[str, list[float]] = pydantic.Field(default_factory=dict)
+    """Their buckets."""
+
+
+def fingerprint_of(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
 class BlockSizes(NamedTuple):
@@ -64,8 +81,10 @@ class BlockSizes(NamedTuple):
     rows: np.ndarray
     targets: np.ndarray
 
-    def sampled(self, per_user: int | None) -> np.ndarray:
-        return self.targets if per_user is None else np.minimum(self.targets, self.rows * per_user)
+    def sampled(self, per_user: int | None = None, share: float = 1.0) -> np.ndarray:
+        """The targets that an epoch takes."""
+        targets = np.ceil(share * self.targets).astype(np.int64)
+        return targets if per_user is None else np.minimum(targets, self.rows * per_user)
 
 
 def part_path(folder: Path, split: Split, part: int) -> Path:

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from itertools import islice
@@ -47,7 +48,12 @@ def _cells(line: str, separator: str) -> list[str]:
 
 class DelimitedFile:
     def __init__(
-        self, file: File, text_format: TextFormat, names: Sequence[str], score: Callable[[list[str]], int]
+        self,
+        file: File,
+        text_format: TextFormat,
+        names: Sequence[str],
+        score: Callable[[list[str]], int],
+        headless: bool,
     ) -> None:
         """Without `names`, the header is the first line that `score` finds most of the wanted columns in."""
         self._file, self._encoding, self._quoting = file, text_format.encoding, text_format.quoting
@@ -62,6 +68,11 @@ class DelimitedFile:
         ]
         if not options:
             raise QuorankError(f"{file.path} is empty")
+        if headless and not names:
+            widths = Counter((mark, len(cells)) for _, mark, cells in options if len(cells) > 1)
+            names = [
+                f"c{place + 1}" for place in range(max(widths, key=lambda w: (widths[w], w[1]), default=("", 1))[1])
+            ]
         if names:
             number, self._separator, cells = max(options, key=lambda o: (len(o[2]) == len(names), -o[0], len(o[2])))
             if len(cells) != len(names):

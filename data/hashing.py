@@ -68,3 +68,29 @@ def distinct(values: np.ndarray, bound: int) -> tuple[np.ndarray, np.ndarray]:
             count += 1
         inverse[i] = table[slot]
     return found[:count], inverse
+
+
+@njit(nogil=True, cache=True)
+def combined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """One 64-bit key for each pair of them."""
+    keys = np.empty(len(first), np.uint64)
+    for i in range(len(keys)):
+        keys[i] = mix(mix(first[i], 0), second[i])
+    return keys
+
+
+@njit(nogil=True, cache=True)
+def numbered(keys: np.ndarray) -> tuple[np.ndarray, int]:
+    """Number 64-bit keys in order of first appearance. Also return how many there are."""
+    slots, count = 2 * len(keys) + 1, 0
+    first_at, numbers = np.full(slots, -1, np.int32), np.empty(len(keys), np.int32)
+    for i in range(len(keys)):
+        slot = slot_of(keys[i], slots)
+        while first_at[slot] >= 0 and keys[first_at[slot]] != keys[i]:
+            slot = slot + 1 if slot + 1 < slots else 0
+        if first_at[slot] < 0:
+            first_at[slot], numbers[i] = i, count
+            count += 1
+        else:
+            numbers[i] = numbers[first_at[slot]]
+    return numbers, count

@@ -7,6 +7,7 @@ import numpy as np
 
 from .jagged import Jagged, offsets_of
 from .sampler import PADDING
+from .table.rows import Rows
 
 MAX_CANDIDATES = 100_000
 MAX_SOURCES = 32
@@ -30,6 +31,8 @@ class Requests:
     """The history's length before it was cut."""
     context: dict[str, Jagged] = field(default_factory=dict)
     fallbacks: int = 0
+    rows: Rows | None = None
+    """Of a wide table: one for each candidate, in order."""
 
     def __len__(self) -> int:
         return len(self.end)
@@ -60,6 +63,7 @@ class Requests:
             past_events=np.concatenate([part.past_events for part in parts]),
             context={name: Jagged.concat([part.context[name] for part in parts]) for name in parts[0].context},
             fallbacks=sum(part.fallbacks for part in parts),
+            rows=parts[0].rows and Rows.concat([part.rows for part in parts if part.rows]),
         )
 
 

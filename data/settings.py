@@ -37,6 +37,8 @@ class DataSettings(Section):
     """Most recent events that the encoder reads."""
     negatives: PositiveInt = Field(default=19, le=MAX_NEGATIVES)
     """Negatives drawn for each training event."""
+    sample: float = Field(default=1.0, gt=0, le=1)
+    """Train on this share of the users, requests or rows."""
     hide_rare: float = Field(default=1.0, ge=0)
     """Training hides an id with n events with probability x/(x+n), which trains the fallback for unknown ids."""
     hide_history: float = Field(default=0.005, ge=0, le=1)
@@ -48,6 +50,10 @@ class DataSettings(Section):
 class TextFormat(Section):
     separator: str | None = None
     """Between the cells of a text file. By default the header shows it: comma, tab, semicolon, | or ::."""
+    columns: tuple[str, ...] = ()
+    """Names for the columns of a file that has no header."""
+    no_header: bool = False
+    """Name them c1, c2 and so on."""
     encoding: str = "utf-8"
     """Of a text file, such as latin-1 or utf-16."""
     quoting: Literal["auto", "on", "off"] = "auto"

@@ -35,7 +35,9 @@ def _reading(file: File) -> Iterator[None]:
 
 
 class _Part:
-    def __init__(self, file: File, text: TextFormat, names: Sequence[str], wanted: Sequence[str]) -> None:
+    def __init__(
+        self, file: File, text: TextFormat, names: Sequence[str], wanted: Sequence[str], headless: bool
+    ) -> None:
         self.file = file
         with file.open() as stream:
             start = stream.read(64)
@@ -48,9 +50,9 @@ class _Part:
             stored = self._text.schema
         else:
             loose = {_loose(name) for name in wanted}
-            self._text = DelimitedFile(file, text, names, lambda cells: len(loose & set(map(_loose, cells))))
+            self._text = DelimitedFile(file, text, names, lambda cells: len(loose & set(map(_loose, cells))), headless)
             stored = pa.schema([(name, pa.string()) for name in self._text.names])
-        self._stored = stored.names
+        self._stored, self.typed = stored.names, not isinstance(self._text, DelimitedFile)
         fields = [(f.name, f.type.value_type if pa.types.is_dictionary(f.type) else f.type) for f in stored]
         self.fields = fields + [(name, pa.string()) for name in file.partitions if name not in stored.names]
 
@@ -92,15 +94,23 @@ class Source:
     """Opens every part at once, so that a truncated one is named before any work starts."""
 
     def __init__(
-        self, location: str | Path, wanted: Sequence[str], text: TextFormat | None = None, names: Sequence[str] = ()
+        self,
+        location: str | Path,
+        wanted: Sequence[str],
+        text: TextFormat | None = None,
+        names: Sequence[str] | None = None,
     ) -> None:
-        """`wanted` columns identify the header line. `names` stand in for it in text files that have none."""
+        """`wanted` columns identify the header line. `names` stand in for it, in place of those of `text`."""
+        headless = bool(names is None and text and text.no_header)
+        names = (text.columns if text else ()) if names is None else names
         self.location = shown(location)
         self._parts = []
         for file in list_files(str(location)):
             with _reading(file):
-                self._parts.append(_Part(file, text or TextFormat(), names, wanted))
+                self._parts.append(_Part(file, text or TextFormat(), names, wanted, headless))
         self.columns = [name for name, _ in self._parts[0].fields if name]
+        self.typed = self._parts[0].typed
+        """Whether the file tells numbers from text."""
 
     def has(self, name: str) -> bool:
         return self._parts[0].find(name) is not None

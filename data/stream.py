@@ -15,6 +15,7 @@ from .epoch import EpochPlan
 from .hashing import key_of
 from .requests import Requests
 from .sampler import Sampler
+from .table.blocks import RowBlock
 
 T = TypeVar("T")
 S = TypeVar("S")
@@ -70,14 +71,21 @@ def training_stream(
     def load(epoch: int, block: int) -> Block:
         return EventBlock(data.read_block("train", block), order, sampler, key_of(seed, epoch, block))
 
-    return Stream(load, data.sizes("train").sampled(order.per_user), batch_size, seed, rank, ranks)
+    return Stream(load, data.sizes("train").sampled(order.per_user, order.share), batch_size, seed, rank, ranks)
 
 
-def logged_stream(data: Dataset, max_history: int, batch_size: int, seed: int, rank: int = 0, ranks: int = 1) -> Stream:
+def stored_stream(
+    data: Dataset, max_history: int, share: float, batch_size: int, seed: int, rank: int = 0, ranks: int = 1
+) -> Stream:
+    """Of logged requests, or of a table's rows."""
+    split: Split = "train" if data.manifest.table else "logged"
+    targets = data.sizes(split).sampled(share=share)
+
     def load(epoch: int, block: int) -> Block:
-        return RequestBlock(data.read_block("logged", block), max_history, key_of(seed, epoch, block))
+        stored, order = data.read_block(split, block), (key_of(seed, epoch, block), int(targets[block]))
+        return RowBlock(stored, *order) if data.manifest.table else RequestBlock(stored, max_history, *order)
 
-    return Stream(load, data.sizes("logged").targets, batch_size, seed, rank, ranks)
+    return Stream(load, targets, batch_size, seed, rank, ranks)
 
 
 def held_out_stream(
@@ -93,6 +101,8 @@ def held_out_stream(
     """Users are stored in random order, so the first `limit` requests are a fair sample."""
 
     def load(_epoch: int, block: int) -> Block:
+        if data.manifest.table:
+            return RowBlock(data.read_block(split, block))
         stored = RequestBlock(data.read_block(split, block), max_history)
         return stored if resampler is None else ResampledBlock(stored, resampler, key_of(split, block))
 

@@ -1,16 +1,17 @@
-"""The ranking model: tables, encoder, head and adapter. It does not know where its tables are placed."""
+"""The model of a log: tables, encoder, head and adapter. It does not know where its tables are placed."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..data.batch import Batch, Lookup
+from ..data.batch import Batch
 from ..data.fields import POPULARITY, USER, Field
-from .adapter import Adaptation, Adapter
-from .embeddings.compose import Composer, pool
+from .adapter import Adaptation
+from .base_model import Model
+from .embeddings.compose import Composer
 from .embeddings.layout import FieldLayout
 from .embeddings.tables import Tables
 from .encoders.base import CausalEncoder, History, encoder_class
@@ -58,7 +59,7 @@ class Network(nn.Module):
         return self.head(users, embedded.items, batch.candidates, adaptation.patches if adaptation else {})
 
 
-class RankingModel(nn.Module):
+class RankingModel(Model):
     def __init__(
         self,
         settings: ModelSettings,
@@ -67,46 +68,24 @@ class RankingModel(nn.Module):
         layouts: Sequence[FieldLayout],
         tables: Tables,
     ) -> None:
-        super().__init__()
-        self.tables = tables
-        self.network = Network(settings, max_history, layouts)
-        self.adapter: Adapter | None = None
-        self._table_names = {layout.name: [table.name for table in layout.tables] for layout in layouts}
+        super().__init__(layouts, tables)
+        self.network, self._settings = Network(settings, max_history, layouts), settings
         of_items = {POPULARITY, *(name for name, field in fields.items() if field.owner == "item")}
         self._roles = {n: "items" if n in of_items else "user" if n == USER else "side" for n in self._table_names}
         self.item_fields = [name for name, role in self._roles.items() if role == "items"]
 
-    def named_state(self) -> dict[str, Tensor]:
-        """Dense weights, tables and their accumulators, named alike for every placement. They share our memory."""
-        dense = {name: tensor for name, tensor in self.state_dict().items() if not name.startswith("tables.")}
-        return dense | {f"tables.{name}": tensor for name, tensor in self.tables.state().items()}
+    def adapted_shapes(self) -> tuple[int, dict[str, tuple[int, ...]]]:
+        return self._settings.dim, self.network.head.patch_shapes()
 
-    def compile_dense(self) -> None:
-        """Piece by piece, since the number of buckets around them changes from batch to batch."""
+    def _dense_parts(self) -> list[tuple[nn.Module | None, str]]:
         encoder = self.network.encoder
-        method = "states" if isinstance(encoder, CausalEncoder) else "forward"
-        for module, name in ((encoder, method), (self.network.head, "forward"), (self.adapter, "forward")):
-            if module is not None and name not in vars(module):
-                setattr(module, name, torch.compile(getattr(module, name), dynamic=True))
+        return [
+            (encoder, "states" if isinstance(encoder, CausalEncoder) else "forward"),
+            (self.network.head, "forward"),
+        ]
 
     def embed(self, batch: Batch) -> Embedded:
         return self.sum_fields(self.field_vectors(batch.lookups, batch.bags), len(batch.readout))
-
-    def field_vectors(self, lookups: Mapping[str, Lookup], bags: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Of the fields that have lookups."""
-        values = self.tables({name: lookup.rows for name, lookup in lookups.items()})
-        vectors = {}
-        for field, tables in self._table_names.items():
-            if tables[0] not in lookups:
-                continue
-            parts = [(values[table], lookups[table].inverse) for table in tables]
-            if field in bags and len(parts) == 1:
-                # With nothing to combine, the bag pools straight from the table.
-                vectors[field] = pool(parts[0][0], bags[field], places=parts[0][1])
-            else:
-                vector = cast(Composer, self.network.composers[field]).gather(parts)
-                vectors[field] = pool(vector, bags[field]) if field in bags else vector
-        return vectors
 
     def sum_fields(self, vectors: Mapping[str, Tensor], targets: int) -> Embedded:
         sums: dict[str, Tensor] = {}
@@ -123,6 +102,9 @@ class RankingModel(nn.Module):
     def forward(self, batch: Batch, adapt: bool = True) -> Tensor:
         """Return [T, C] logits. Those outside `batch.mask` mean nothing."""
         return self.score(self.embed(batch), batch, adapt)
+
+    def summed_loss(self, batch: Batch) -> Tensor:
+        return summed_loss(self(batch), batch, self._settings.loss)
 
 
 def places_per_batch(device: torch.device) -> int:

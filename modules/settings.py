@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from ..data.errors import suggestion
 from ..data.settings import Bytes, Section
@@ -20,6 +20,7 @@ ENCODERS = {
 }
 ENCODERS_WITH_USER_ID = ("mf", "shan")
 Combine = Literal["sum", "product", "concat", "features", "path"]
+Operation = Literal["mlp", "pairs", "cross", "self_attention"]
 
 
 class ModelSettings(Section):
@@ -58,6 +59,56 @@ class ModelSettings(Section):
         if self.dim % self.heads:
             raise ValueError(f"model.heads ({self.heads}) must divide model.dim ({self.dim})")
         return self
+
+
+class TableModelSettings(Section):
+    model: Literal["dsn", "linear"] = "dsn"
+    """For a wide table. dsn adds a Deep Sparse Network to the sparse linear model."""
+    dim: PositiveInt = Field(default=16, multiple_of=4, le=1024)
+    """Width of a field in the network. One of few values gets half of it, and a cross none."""
+    dims: tuple[str, ...] = ()
+    """Widths of single fields, each FEATURE:WIDTH. With 0 it feeds the linear part alone."""
+    operations: tuple[Operation, ...] = Field(default=("mlp", "cross"), min_length=1)
+    """How fields interact: any of mlp, pairs, cross and self_attention."""
+    attention: bool = True
+    """Weigh each row's fields by a small network."""
+    hidden: PositiveInt = 64
+    """Width of the operations' result."""
+    dropout: float = Field(default=0.1, ge=0, le=0.9)
+    """On the fields and on that result."""
+    numbers: Literal["auto", "buckets", "normalised", "both"] = "auto"
+    """How a numeric column is read. auto is buckets for the linear model, and both for the network."""
+    l2: Literal["auto"] | Annotated[float, Field(ge=0)] = "auto"
+    """Penalty on linear weights, against the loss summed over rows. auto is the feature list's, or 3."""
+    deep_l2: float = Field(default=3.0, ge=0)
+    """The same for the network's embeddings."""
+    supernet: bool = False
+    """Drop operations and narrow fields at random in each step, so that any part of the network can be judged."""
+
+    @field_validator("dims", "operations", mode="before")
+    @classmethod
+    def _split_at_commas(cls, given: object) -> object:
+        return [part.strip() for part in given.split(",") if part.strip()] if isinstance(given, str) else given
+
+    @field_validator("dims")
+    @classmethod
+    def _whole_widths(cls, dims: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(re.fullmatch(r"(?s).+:\d{1,3}", entry) and int(entry.split(":")[-1]) % 4 == 0 for entry in dims):
+            raise ValueError("write FEATURE:WIDTH, with a width that is a multiple of 4")
+        return dims
+
+    @property
+    def given_dims(self) -> dict[str, int]:
+        return {name: int(width) for name, _, width in (entry.rpartition(":") for entry in self.dims)}
+
+    @property
+    def widths(self) -> list[int]:
+        """Those that a super-network tries for a field."""
+        return sorted({0, self.dim, *(4 << n for n in range(8) if 4 << n < self.dim)})
+
+    @property
+    def reads_numbers(self) -> bool:
+        return self.model == "dsn" if self.numbers == "auto" else self.numbers != "buckets"
 
 
 class AdapterShape(Section):
@@ -105,6 +156,8 @@ class TableSettings(Section):
 class EmbeddingSettings(TableSettings):
     order: Literal["arbitrary", "similarity"] = "arbitrary"
     """similarity numbers items so that alike ones share a quotient row."""
+    damping: PositiveFloat = 2e-3
+    """Adagrad's epsilon, against the loss summed over a batch. More makes the first steps of a rare id smaller."""
     memory: Bytes | None = None
     """Budget for all tables and their optimizer state, such as 40GB. Raises the compression until they fit."""
     tables: dict[str, dict[str, object]] = Field(default_factory=dict)

@@ -1,21 +1,38 @@
 """Build a run's model on this rank, with its tables placed."""
 
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
 import torch
 
+from ..data.catalogue import Catalogue
 from ..data.collate import Collator
 from ..data.errors import QuorankError
 from ..data.hashing import key_of
-from ..modules.adapter import Adapter
+from ..data.table.collate import TableCollator
+from ..data.table.schema import CELL, Schema
+from ..modules.base_model import Model
+from ..modules.embeddings.layout import FieldLayout
 from ..modules.embeddings.placement import INSTALL_TORCHREC, has_torchrec, sharded_tables
-from ..modules.embeddings.tables import ReplicatedTables, Tables, adagrad_eps, held_rows
+from ..modules.embeddings.tables import ReplicatedTables, Tables, held_rows
 from ..modules.model import RankingModel
+from ..modules.table_model import TableModel
 from .checkpoints import load
 from .fields import row_maps
+from .results import ADAPTED, BASE
 from .run import Run
 from .world import World
 
 
-def collator_of(run: Run) -> Collator:
+def table_collator(folder: Path, schema: Schema, catalogue: Catalogue, layouts: Sequence[FieldLayout]) -> TableCollator:
+    members = {layout.name: layout.members for layout in layouts}
+    return TableCollator(schema, catalogue.counts(CELL), row_maps(folder, layouts), members)
+
+
+def collator_of(run: Run) -> Collator | TableCollator:
+    if schema := run.data.manifest.table:
+        return table_collator(run.folder, schema, run.data.catalogue, run.manifest.layouts)
     return Collator(run.data.catalogue, row_maps(run.folder, run.manifest.layouts))
 
 
@@ -38,7 +55,8 @@ def build_tables(run: Run, world: World) -> Tables:
     sharded = sharded_tables(layouts, settings.embedding, world.ranks, has_torchrec())
     if not sharded and sharded_tables(layouts, settings.embedding, world.ranks, can_shard=True):
         world.say(f"TorchRec is not installed, so every rank holds whole tables. To shard them, {INSTALL_TORCHREC}")
-    eps = adagrad_eps(run.batch_size(settings.stages[0]))
+    # A row's gradient under a mean loss shrinks with the batch, so a fixed epsilon would damp large batches.
+    eps = settings.embedding.damping / run.batch_size(settings.stages[0])
     others = [table for layout in layouts for table in layout.tables if table not in sharded]
     replicated = ReplicatedTables.create(others, settings.seed, world.device, world.ranks == 1, eps)
     if not sharded:
@@ -49,16 +67,18 @@ def build_tables(run: Run, world: World) -> Tables:
     return Tables(replicated, ShardedTables(sharded, settings.seed, world.device, world.place.local_ranks, eps))
 
 
-def build_model(run: Run, world: World) -> RankingModel:
+def build_model(run: Run, world: World) -> Model:
     settings, tables = run.settings, build_tables(run, world)
     torch.manual_seed(key_of(settings.seed, "network"))
+    if schema := run.data.manifest.table:
+        return TableModel(settings.table, schema, run.manifest.layouts, tables).to(world.device)
     fields = run.data.catalogue.fields
     return RankingModel(settings.model, settings.data.max_history, fields, run.manifest.layouts, tables).to(
         world.device
     )
 
 
-def load_earlier_weights(model: RankingModel, run: Run, world: World) -> None:
+def load_earlier_weights(model: Model, run: Run, world: World) -> None:
     """Load the base of the run given by --init into tables that may have grown since."""
     if run.manifest.init is None:
         return
@@ -76,7 +96,26 @@ def load_earlier_weights(model: RankingModel, run: Run, world: World) -> None:
             rows.detach()[max(old_rows - first_row, 0) :] = shared_rows[name].to(rows.device)
 
 
-def add_adapter(model: RankingModel, run: Run, world: World) -> None:
+def add_adapter(model: Model, run: Run, world: World) -> None:
     torch.manual_seed(key_of(run.settings.seed, "adapter"))
-    shapes = model.network.head.patch_shapes()
-    model.adapter = Adapter(run.settings.model.dim, shapes, run.settings.adapter).to(world.device)
+    model.add_adapter(run.settings.adapter)
+
+
+def loaded_model(run: Run, world: World, checkpoint: str) -> Model:
+    model = build_model(run, world)
+    if checkpoint.startswith("adapter"):
+        add_adapter(model, run, world)
+    load(run.checkpoints / checkpoint, model.named_state(), world)
+    return model
+
+
+def best_models(run: Run, world: World) -> dict[str, list[Model]]:
+    """The base and the adapted model, where the run has them: each one model, or the members of an ensemble."""
+
+    loaded = partial(loaded_model, run, world)
+    members = run.progress().members()
+    adapted = list(map(loaded, members.get("adapter", [])))
+    # Fine-tuning moves the base, and the gain must count from where it stood before.
+    unmoved = adapted[:1] if run.settings.adapter.schedule == "frozen" and "base" in members else []
+    models = {BASE: unmoved or list(map(loaded, members.get("base", []))), ADAPTED: adapted}
+    return {name: ensemble for name, ensemble in models.items() if ensemble}

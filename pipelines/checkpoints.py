@@ -96,7 +96,7 @@ def _prune(folder: Path, keep: int) -> None:
     needed = set(names[-keep:])
     for name in names[-keep:]:
         try:
-            needed.update(CheckpointManifest.read(folder / name).progress.best_checkpoints().values())
+            needed.update(CheckpointManifest.read(folder / name).progress.needed_checkpoints())
         except QuorankError:
             continue
     for name in set(names) - needed:
@@ -155,7 +155,7 @@ class Checkpoints:
             problem = _damage(path, self._world)
             if problem is None:
                 progress = CheckpointManifest.read(path).progress
-                bests = [self._folder / best for best in progress.best_checkpoints().values() if best != name]
+                bests = [self._folder / best for best in sorted(progress.needed_checkpoints()) if best != name]
                 problem = next(filter(None, (_damage(best, self._world) for best in bests)), None)
                 if problem is None:
                     return path, progress

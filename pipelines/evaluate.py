@@ -34,8 +34,9 @@ def evaluate(
         raise QuorankError(f"--report {page} must be an .html file")
     # The machine that evaluates need not be the kind that trained.
     trainer = TrainerSettings(timeout_minutes=source.settings.trainer.timeout_minutes)
+    module = "table_evaluation" if source.data.manifest.table else "evaluation"
     result = launch(
-        f"{__package__}.evaluation:evaluate_on_ranks", (source.folder, split, requests, text), devices, trainer
+        f"{__package__}.{module}:evaluate_on_ranks", (source.folder, split, requests, text), devices, trainer
     )
     if is_first_process():
         from .report import render_report

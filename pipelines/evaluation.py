@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -20,8 +21,7 @@ from ..data.settings import TextFormat
 from ..data.similarity import neighbours
 from ..modules.metrics import METRICS, rankable
 from ..modules.model import RankingModel, places_per_batch
-from .building import add_adapter, build_model
-from .checkpoints import load
+from .building import best_models
 from .results import ADAPTED, BASE, GAIN, NO_HISTORY, POPULARITY, Evaluation, Sums
 from .run import Run
 from .scoring import batched, evaluating, held_out, metrics_of, require_finite
@@ -89,33 +89,20 @@ def _band(values: np.ndarray, bands: dict[int, str]) -> np.ndarray:
 class _Judge:
     def __init__(self, run: Run, world: World) -> None:
         self._run, self._world = run, world
-        best = run.progress().best_checkpoints()
-        self._models: dict[str, RankingModel] = {}
-        if "adapter" in best:
-            self._models[ADAPTED] = self._load(best["adapter"], with_adapter=True)
-        if "base" in best:
-            # Fine-tuning moves the base, and the gain must count from where it stood before.
-            unmoved = run.settings.adapter.schedule == "frozen" and self._models.get(ADAPTED)
-            self._models = {BASE: unmoved or self._load(best["base"], with_adapter=False)} | self._models
+        self._models = cast(dict[str, list[RankingModel]], best_models(run, world))
         controls = [name + NO_HISTORY for name in self._models]
         self._systems = [POPULARITY, *self._models, *[GAIN] * (len(self._models) == 2), *controls]
-
-    def _load(self, checkpoint: str, with_adapter: bool) -> RankingModel:
-        model = build_model(self._run, self._world)
-        if with_adapter:
-            add_adapter(model, self._run, self._world)
-        load(self._run.checkpoints / checkpoint, model.named_state(), self._world)
-        return model
 
     def _metrics(self, requests: Requests, batch: Batch) -> np.ndarray:
         counts = self._run.data.catalogue.counts(ITEM)[requests.candidates]
         metrics = {POPULARITY: metrics_of(torch.from_numpy(counts).to(self._world.device), batch)}
         forgotten = batch._replace(buckets=[], readout=torch.zeros_like(batch.readout))
-        for name, model in self._models.items():
-            with evaluating(model):
-                embedded = model.embed(batch)
-                metrics[name] = metrics_of(model.score(embedded, batch, name == ADAPTED), batch)
-                metrics[name + NO_HISTORY] = metrics_of(model.score(embedded, forgotten, name == ADAPTED), batch)
+        for name, members in self._models.items():
+            with evaluating(*members):
+                embedded = [model.embed(batch) for model in members]
+                for system, shown_batch in ((name, batch), (name + NO_HISTORY, forgotten)):
+                    scores = [m.score(e, shown_batch, name == ADAPTED) for m, e in zip(members, embedded, strict=True)]
+                    metrics[system] = metrics_of(torch.stack(scores).mean(0), batch)
         if GAIN in self._systems:
             metrics[GAIN] = metrics[ADAPTED] - metrics[BASE]
         return torch.stack([metrics[system] for system in self._systems], 1).cpu().numpy()

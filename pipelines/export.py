@@ -7,13 +7,15 @@ import torch
 from safetensors.torch import save_file
 
 from ..data import assignment, catalogue
+from ..data.errors import QuorankError
 from ..data.fields import ITEM, USER
 from ..data.folders import checksums, publishing
+from ..data.table.schema import CELL
 from ..modules.settings import AdapterShape
 from .checkpoints import load
 from .exported import WEIGHTS, ExportManifest
+from .loading import build_exported
 from .onnx_export import require_onnx, write_onnx
-from .ranker import build_exported
 from .run import Run
 
 
@@ -22,8 +24,12 @@ def export(run: str | Path, out: str | Path, onnx: bool = False) -> Path:
     if onnx:
         require_onnx()
     source, out = Run.open(run), Path(out)
+    schema = source.data.manifest.table
     checkpoint, settings, layouts = source.best_checkpoint(), source.settings, source.manifest.layouts
-    names = {ITEM, USER, *(layout.name for layout in layouts)}
+    members = list(source.progress().members().values())[-1]
+    if onnx and (schema or len(members) > 1):
+        raise QuorankError("--onnx is for a single model of a log, not for a wide table or an ensemble")
+    names = {ITEM, USER, CELL, *(layout.name for layout in layouts)}
     shape = AdapterShape.model_validate(settings.adapter.model_dump(include=set(AdapterShape.model_fields)))
     manifest = ExportManifest(
         model=settings.model,
@@ -31,6 +37,9 @@ def export(run: str | Path, out: str | Path, onnx: bool = False) -> Path:
         max_history=settings.data.max_history,
         fields=[field for field in source.data.manifest.fields if field.name in names],
         layouts=layouts,
+        table=schema,
+        table_model=settings.table if schema else None,
+        weights=(WEIGHTS, *(f"member{place}.safetensors" for place in range(1, len(members)))),
         files={},
     )
     with publishing(out) as draft:
@@ -38,15 +47,16 @@ def export(run: str | Path, out: str | Path, onnx: bool = False) -> Path:
         state = {
             n: t for n, t in build_exported(manifest, tables).named_state().items() if not n.endswith(".accumulator")
         }
-        load(checkpoint, state)
-        save_file(state, draft / WEIGHTS)
+        for member, file in zip(members, manifest.weights, strict=True):
+            load(source.checkpoints / member, state)
+            save_file(state, draft / file)
+            # safetensors writes for its owner alone, which would lock a service account out.
+            (draft / file).chmod(draft.stat().st_mode & 0o666)
         shutil.copytree(source.folder / assignment.FOLDER, draft / assignment.FOLDER)
         (draft / catalogue.FOLDER).mkdir()
         for path in source.data.catalogue.folder.iterdir():
             if path.name.split(".")[0] in names:
                 shutil.copyfile(path, draft / catalogue.FOLDER / path.name)
-        # safetensors writes for its owner alone, which would lock a service account out.
-        shutil.copymode(draft / catalogue.FOLDER / f"{ITEM}.parquet", draft / WEIGHTS)
         manifest.model_copy(update={"files": checksums(draft)}).write(draft)
         if onnx:
             write_onnx(draft)

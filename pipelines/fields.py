@@ -15,9 +15,11 @@ from ..data.assignment import (
 )
 from ..data.dataset import Dataset
 from ..data.fields import ITEM, POPULARITY, USER
+from ..data.table.schema import CELL
 from ..modules.embeddings.layout import Demand, FieldLayout, plan_layouts
 from ..modules.settings import ENCODERS, ENCODERS_WITH_USER_ID
 from .settings import Settings
+from .table_fields import indices_of, table_demands
 
 
 def _uses_user_id(encoder: str) -> bool:
@@ -30,6 +32,8 @@ def _uses_user_id(encoder: str) -> bool:
 
 
 def demands_of(data: Dataset, settings: Settings) -> list[Demand]:
+    if data.manifest.table:
+        return table_demands(data, settings)
     wanted = {ITEM: True, USER: _uses_user_id(settings.model.encoder)}
     return [
         Demand(
@@ -49,6 +53,10 @@ def plan_fields(data: Dataset, settings: Settings) -> list[FieldLayout]:
 
 def assign_fields(folder: Path, data: Dataset, layouts: Sequence[FieldLayout], settings: Settings) -> None:
     for layout in layouts:
+        if schema := data.manifest.table:
+            rows = assign_rows(indices_of(schema, layout.members), data.catalogue.counts(CELL), layout.own_rows)
+            write_assignment(folder, layout.name, rows)
+            continue
         if layout.name == POPULARITY:
             write_assignment(folder, POPULARITY, assign_popularity(data.catalogue.counts(ITEM)))
             continue

@@ -13,6 +13,7 @@ from ..modules.embeddings.layout import Demand, FieldLayout, plan_layouts
 from ..modules.embeddings.placement import RESERVED_SHARE, sharded_tables, sharding_type
 from ..modules.settings import EmbeddingSettings
 from .fields import demands_of
+from .run_planning import with_defaults
 from .settings import Cluster, Settings
 
 _MAPPED_BYTES_PER_ITEM = 72
@@ -65,7 +66,10 @@ def plan(data: str | Path | None, cluster: Cluster | None = None, settings: Sett
     cluster, settings = cluster or Cluster(), settings or Settings()
     if data is None and cluster.items is None:
         raise QuorankError("give a prepared data set, or the number of ids with --items")
-    demands = [Demand(ITEM, 1, 0)] if data is None else demands_of(Dataset(Path(data)), settings)
+    demands = [Demand(ITEM, 1, 0)]
+    if data is not None:
+        settings = with_defaults(dataset := Dataset(Path(data)), settings)
+        demands = demands_of(dataset, settings)
     if cluster.items is not None:
         item = Demand(ITEM, cluster.items, int(cluster.items * cluster.frequent_share))
         demands = [item if demand.name == ITEM else demand for demand in demands]
@@ -78,7 +82,7 @@ def plan(data: str | Path | None, cluster: Cluster | None = None, settings: Sett
 def _footprint(layouts: Sequence[FieldLayout], settings: EmbeddingSettings, cluster: Cluster) -> Footprint:
     tables = table_plans(layouts, settings, cluster.ranks, can_shard=True)
     device = sum(table.bytes_per_device for table in tables)
-    items = next(layout.ids for layout in layouts if layout.name == ITEM)
+    items = sum(layout.ids for layout in layouts if layout.name == ITEM or layout.linear)
     host = _MAPPED_BYTES_PER_ITEM * items + cluster.devices * device
     export = 4 * sum(layout.parameters for layout in layouts) + _EXPORTED_BYTES_PER_ITEM * items
     problem = None

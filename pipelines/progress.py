@@ -6,6 +6,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from ..data.folders import DamagedError, Manifest, first_changed
+from .results import headline
 from .settings import Stage, StageSettings
 
 _NAME = re.compile(r"(base|adapter)-(\d+)")
@@ -25,25 +26,37 @@ class StageProgress(BaseModel):
     """None before the first validation, and for an adapter that has not beaten the base."""
     best: dict[str, float] = {}
     bar: float | None = None
-    """The GAUC at the last validation that counted as progress."""
+    """The score at the last validation that counted as progress."""
     stale: int = 0
     decayed_at: list[int] = []
     """The steps after which the learning rates fall."""
+    snapshots: dict[int, float] = {}
+    """The scores of the best validated steps, while they wait to be combined."""
+    ended: bool = False
+    """No step is left. The stage is finished once any snapshots are combined."""
+    combined: bool = False
+    ensemble: list[int] = []
+    """The steps whose mean score is the stage's model, if that is not the best one's alone."""
     finished: bool = False
 
     @property
     def decays(self) -> int:
         return sum(step <= self.step for step in self.decayed_at)
 
-    def record(self, metrics: dict[str, float], settings: StageSettings) -> None:
+    def record(self, metrics: dict[str, float], settings: StageSettings, last: bool = False) -> None:
         """Apply early stopping and the learning-rate schedule. With nothing to validate on, the latest is best."""
-        if not metrics or not self.best or metrics["gauc"] > self.best["gauc"]:
+        score = headline(metrics) if metrics else None
+        if score is None or not self.best or score > headline(self.best):
             self.best, self.best_step = metrics, self.step
-        if not metrics or self.bar is None or metrics["gauc"] > self.bar + settings.min_gain:
-            self.bar, self.stale = metrics.get("gauc"), 0
+        if score is None or self.bar is None or score > self.bar + settings.min_gain:
+            self.bar, self.stale = score, 0
         else:
             self.stale, self.decayed_at = self.stale + 1, [*self.decayed_at, self.step]
-        self.finished = self.stale >= settings.patience or self.step >= self.max_steps
+        if settings.average != "none":
+            scores = self.snapshots | {self.step: self.step if score is None else score}
+            self.snapshots = dict(sorted(scores.items(), key=lambda pair: -pair[1])[: settings.snapshots])
+        self.ended = last or self.stale >= settings.patience or self.step >= self.max_steps
+        self.finished = self.ended and settings.average == "none"
 
 
 class Progress(BaseModel):
@@ -56,6 +69,17 @@ class Progress(BaseModel):
 
     def finished(self, *stages: Stage) -> bool:
         return all(stage in self.stages and self.stages[stage].finished for stage in stages)
+
+    def members(self) -> dict[Stage, list[str]]:
+        """Each stage's model: its best checkpoint, or those of its ensemble."""
+        return {
+            stage: [checkpoint_name(stage, step) for step in self.stages[stage].ensemble] or [best]
+            for stage, best in self.best_checkpoints().items()
+        }
+
+    def needed_checkpoints(self) -> set[str]:
+        steps = [(stage, step) for stage, s in self.stages.items() for step in [*s.snapshots, *s.ensemble]]
+        return {*self.best_checkpoints().values(), *(checkpoint_name(*pair) for pair in steps)}
 
     def best_checkpoints(self) -> dict[Stage, str]:
         """The last one is the run's model."""

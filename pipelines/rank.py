@@ -15,7 +15,10 @@ from .exported import ExportManifest
 from .launch import launch
 from .ranker import Ranker
 from .settings import TrainerSettings
+from .table_ranker import TableRanker
 from .world import World
+
+_SCORED = {b"quorank": b"scores"}
 
 
 def rank(
@@ -26,10 +29,10 @@ def rank(
     devices: int | None = None,
     text: TextFormat | None = None,
 ) -> Counter[str]:
-    """Write one row per request to the Parquet file `out`, and return counts of requests and fallbacks."""
+    """Write one row per request, or per row of a wide table, to the Parquet file `out`, and return counts of requests and fallbacks."""
     _require_replaceable(Path(out))
-    ExportManifest.read(Path(model))
-    return launch(f"{__name__}:rank_on_ranks", (model, requests, Path(out), adapter, text), devices, TrainerSettings())
+    work = "score_rows" if ExportManifest.read(Path(model)).table else "rank_on_ranks"
+    return launch(f"{__name__}:{work}", (model, requests, Path(out), adapter, text), devices, TrainerSettings())
 
 
 def _require_replaceable(out: Path) -> None:
@@ -37,7 +40,8 @@ def _require_replaceable(out: Path) -> None:
     if out.suffix != ".parquet":
         raise QuorankError(f"--out {out} must be a .parquet file")
     try:
-        ours = not out.exists() or pq.read_schema(out).names[-2:] == ["scores", "ranked"]
+        schema = pq.read_schema(out) if out.exists() else None
+        ours = schema is None or schema.names[-2:] == ["scores", "ranked"] or schema.metadata == _SCORED
     except (OSError, ValueError):
         ours = False
     if not ours:
@@ -66,6 +70,20 @@ def rank_on_ranks(
                 for batches in zip(*(_batches(scratch / str(rank)) for rank in range(world.ranks)), strict=True):
                     writer.write_table(pa.Table.from_batches(batches))
     return tally
+
+
+def score_rows(
+    world: World, model: str | Path, rows: str | Path, out: Path, adapter: bool, text: TextFormat | None
+) -> Counter[str]:
+    """Reading and encoding the rows takes longer than scoring them, so one rank does it all."""
+    if world.rank:
+        return Counter()
+    ranker = TableRanker.load(model, world.device)
+    parts = ranker.score_file(rows, text, adapter)
+    with replacing(out) as draft, pq.ParquetWriter(draft, next(parts).schema.with_metadata(_SCORED)) as writer:
+        for part in parts:
+            writer.write_table(part)
+    return ranker.tally
 
 
 def _batches(path: Path) -> Iterator[pa.RecordBatch]:

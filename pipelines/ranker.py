@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from ..data.batch import map_tensors
@@ -18,28 +18,16 @@ from ..data.collate import Collator
 from ..data.encoding import CANDIDATES, HISTORY, USER_ID, RequestEncoder, chunks
 from ..data.errors import QuorankError
 from ..data.fields import ITEM
-from ..data.folders import first_changed
 from ..data.jagged import Jagged, list_lengths
 from ..data.requests import Requests
-from ..modules.adapter import Adapter
-from ..modules.embeddings.tables import ReplicatedTables, Tables
 from ..modules.model import RankingModel, places_per_batch
-from .exported import WEIGHTS, ExportManifest
+from .exported import ExportManifest
 from .fields import row_maps
 from .item_cache import ItemCache
+from .loading import load_exported
 
 Id = TypeVar("Id")
 _BATCHES_ENCODED_AT_ONCE = 32
-
-
-def build_exported(manifest: ExportManifest, tables: Mapping[str, Tensor]) -> RankingModel:
-    """The dense weights are still random."""
-    fields, settings = {field.name: field for field in manifest.fields}, manifest.model
-    with torch.random.fork_rng([]):
-        model = RankingModel(settings, manifest.max_history, fields, manifest.layouts, Tables(ReplicatedTables(tables)))
-        if manifest.adapter is not None:
-            model.adapter = Adapter(settings.dim, model.network.head.patch_shapes(), manifest.adapter)
-    return model.eval().requires_grad_(False)
 
 
 class Ranking(NamedTuple, Generic[Id]):
@@ -52,27 +40,26 @@ class Ranking(NamedTuple, Generic[Id]):
 class Ranker:
     """Unknown users and items get trained fallback vectors, and are counted in `tally`."""
 
-    def __init__(self, folder: Path, manifest: ExportManifest, model: RankingModel, device: torch.device) -> None:
-        self.manifest, self.model, self._device = manifest, model, device
+    def __init__(
+        self, folder: Path, manifest: ExportManifest, models: list[RankingModel], device: torch.device
+    ) -> None:
+        self.manifest, self.model, self._device = manifest, (model := models[0]), device
         self.collator = Collator(Catalogue(folder, manifest.fields), row_maps(folder, manifest.layouts))
         self.collator.catalogue.open_all()
         catalogue, maps = self.collator.catalogue, self.collator.row_maps
         self.encoder = RequestEncoder(catalogue, list(maps), manifest.max_history)
         self._of_items = Collator(catalogue, {name: maps[name] for name in model.item_fields})
         self._of_requests = Collator(catalogue, {name: maps[name] for name in maps if name not in model.item_fields})
-        self._item_vectors = ItemCache(self._compose, catalogue.fields[ITEM].size, manifest.model.dim, device)
+        shape = catalogue.fields[ITEM].size, manifest.model.dim
+        self._members = [(member, ItemCache(partial(self._compose, member), *shape, device)) for member in models]
 
     @classmethod
     def load(cls, folder: str | Path, device: str | torch.device = "cpu") -> "Ranker":
         folder, device = Path(folder), torch.device(device)
         manifest = ExportManifest.read(folder)
-        if changed := first_changed(folder, manifest.files):
-            raise QuorankError(f"{folder / changed} is missing, damaged or from another model; export the run again")
-        stored = load_file(folder / WEIGHTS, str(device))
-        tables = {t.name: stored.pop(f"tables.{t.name}.weight") for layout in manifest.layouts for t in layout.tables}
-        model = build_exported(manifest, tables).to(device)
-        model.load_state_dict(stored | model.tables.state_dict(prefix="tables."))
-        return cls(folder, manifest, model, device)
+        if manifest.table:
+            raise QuorankError(f"{folder} is of a wide table; load it with quorank.pipelines.table_ranker.TableRanker")
+        return cls(folder, manifest, cast(list[RankingModel], load_exported(folder, manifest, device)), device)
 
     @property
     def tally(self) -> Counter[str]:
@@ -122,18 +109,20 @@ class Ranker:
     def _moved(self, tensors: Any) -> Any:
         return tensors if self._device.type == "cpu" else map_tensors(tensors, lambda tensor: tensor.to(self._device))
 
-    def _compose(self, items: np.ndarray) -> Tensor:
-        vectors = self.model.field_vectors(*self._moved(list(self._of_items.lookups({ITEM: items}, {}))))
-        return self.model.sum_fields(vectors, 0).items
+    def _compose(self, model: RankingModel, items: np.ndarray) -> Tensor:
+        vectors = model.field_vectors(*self._moved(list(self._of_items.lookups({ITEM: items}, {}))))
+        return model.sum_fields(vectors, 0).items
 
     def _score(self, requests: Requests, adapter: bool) -> tuple[np.ndarray, np.ndarray]:
         """Return every candidate's score, and each request's places from best to worst, both flat."""
         batch = self._of_requests(requests)
         items, mask, batch = batch.items.numpy(), batch.mask.numpy(), self._moved(batch)
+        scores = np.zeros(mask.shape, np.float32)
         with torch.inference_mode():
-            vectors = self.model.field_vectors(batch.lookups, batch.bags) if batch.lookups else {}
-            embedded = self.model.sum_fields(vectors | {ITEM: self._item_vectors(items)}, len(requests))
-            scores = self.model.score(embedded, batch, adapter).cpu().numpy()
+            for model, item_vectors in self._members:
+                vectors = model.field_vectors(batch.lookups, batch.bags) if batch.lookups else {}
+                embedded = model.sum_fields(vectors | {ITEM: item_vectors(items)}, len(requests))
+                scores += model.score(embedded, batch, adapter).cpu().numpy() / len(self._members)
         return scores[mask], _best_first(np.where(mask, scores, -np.inf))[mask]
 
 

@@ -10,7 +10,7 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .results import ADAPTED, BASE, GAIN, NO_HISTORY, POPULARITY, Evaluation, Scores
+from .results import ADAPTED, BASE, GAIN, NO_HISTORY, POPULARITY, Evaluation, Scores, title_of
 
 _COLOURS = {POPULARITY: "#8a8f98", BASE: "#2166ac", ADAPTED: "#d6604d", GAIN: "#1b7837", "adapter": "#d6604d"}
 _PLOT_STYLE: Any = {
@@ -31,9 +31,11 @@ th:first-child, td:first-child { text-align: left }
 
 
 def render_report(name: str, result: Evaluation, history: Sequence[Mapping[str, Any]]) -> str:
-    metrics = list(result.systems[POPULARITY])
+    metrics = list(next(iter(result.systems.values())))
     overall = [[system, *(str(values[metric]) for metric in metrics)] for system, values in result.systems.items()]
-    skipped = f" {result.skipped:,} without both a positive and a negative were left out." if result.skipped else ""
+    of_log = POPULARITY in result.systems
+    lacking = "both a positive and a negative" if of_log else "a label"
+    skipped = f" {result.skipped:,} without {lacking} were left out." if result.skipped else ""
     with rc_context(_PLOT_STYLE):
         parts = [
             f"<h1>{escape(name)}</h1>",
@@ -41,10 +43,12 @@ def render_report(name: str, result: Evaluation, history: Sequence[Mapping[str, 
             "Intervals are 95%, over requests; they do not cover the variation between training runs.</p>",
             _table(["", *metrics], overall),
             f"<p>The rows{NO_HISTORY} are a control: the same models, shown the candidates alone. "
-            "What the adapter gains there comes from recognising how the candidates were drawn.</p>",
+            "What the adapter gains there comes from recognising how the candidates were drawn.</p>"
+            if of_log
+            else "",
             *(_section(f"By {kind}", slices) for kind, slices in result.slices.items()),
             _section("Under samplers that training never saw", result.samplers),
-            "<h2>Learning curves</h2>" + _learning_curves(history),
+            "<h2>Learning curves</h2>" + _learning_curves(history, metrics[0]),
         ]
     head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{escape(name)}</title>'
     body = "\n".join(parts)
@@ -54,7 +58,8 @@ def render_report(name: str, result: Evaluation, history: Sequence[Mapping[str, 
 def _verdict(result: Evaluation) -> str:
     if GAIN not in result.systems:
         return "" if ADAPTED in result.systems else "This run has no adapter that beat its base model on validation."
-    return f"The adapter's gain in GAUC, paired by request, is <b>{result.systems[GAIN]['gauc']}</b>."
+    metric, gain = next(iter(result.systems[GAIN].items()))
+    return f"The adapter's gain in {title_of(metric)}, paired by request, is <b>{gain}</b>."
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -99,9 +104,9 @@ def _section(title: str, slices: Mapping[str, Scores]) -> str:
     return f"<h2>{escape(title)}</h2>{_svg(figure)}{_table(['GAUC', 'requests', *systems], rows)}"
 
 
-def _learning_curves(history: Sequence[Mapping[str, Any]]) -> str:
+def _learning_curves(history: Sequence[Mapping[str, Any]], metric: str) -> str:
     figure = Figure((10, 3), layout="constrained")
-    curves = {"loss": "Training loss", "validation/gauc": "Validation GAUC"}
+    curves = {"loss": "Training loss", f"validation/{metric}": f"Validation {title_of(metric)}"}
     for axes, (key, title) in zip(figure.subplots(1, 2), curves.items(), strict=True):
         for stage in dict.fromkeys(row["stage"] for row in history):
             rows = [row for row in history if row["stage"] == stage and key in row]

@@ -1,13 +1,23 @@
 """The result of an evaluation, and the sums that it is made from. Imports no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from pydantic import BaseModel
 
 POPULARITY, BASE, ADAPTED, GAIN = "popularity", "base", "adapted", "gain"
+CONSTANT = "constant"
 NO_HISTORY = " without history"
-_Z95 = 1.959964
+Z95 = 1.959964
+
+
+def title_of(metric: str) -> str:
+    return metric.replace("_", " ") if "_" in metric or "@" in metric else metric.upper()
+
+
+def headline(metrics: Mapping[str, float]) -> float:
+    """The first metric is the one that training stops by. More is better."""
+    return next(iter(metrics.values()))
 
 
 class Estimate(BaseModel):
@@ -61,7 +71,7 @@ class Sums:
     def scores(self, key: tuple[str, str]) -> Scores:
         counts, total, squares = self.by_slice[key]
         count = int(counts[0, 0])
-        margin = _Z95 * np.sqrt(np.maximum(squares - total**2 / count, 0) / max(count - 1, 1) / count)
+        margin = Z95 * np.sqrt(np.maximum(squares - total**2 / count, 0) / max(count - 1, 1) / count)
         systems = {
             system: {
                 metric: Estimate(mean=total[s, m] / count, margin=margin[s, m] if count > 1 else None)

@@ -36,6 +36,7 @@ class Replay(BaseModel):
 class RunManifest(Manifest):
     FILE = "run.json"
     DESCRIBES = "a run (make one with `quorank train`)"
+    VERSION = 2
 
     id: str
     data: Path
@@ -93,14 +94,21 @@ class Run:
         on_events = stage == "base" and self.settings.base.train_on == "events"
         return "logged" if self.data.manifest.logged and not on_events else "train"
 
+    def stores_requests(self, stage: Stage) -> bool:
+        """Otherwise they are made from events, with sampled negatives."""
+        return self.split_of(stage) == "logged" or self.data.manifest.table is not None
+
     def batch_size(self, stage: Stage) -> int:
         if (size := self.settings.of(stage).batch_size) != "auto":
             return size
-        split = self.split_of(stage)
-        targets = int(
-            self.data.sizes(split).sampled(self.settings.targets_per_user(stage) if split == "train" else None).sum()
-        )
-        width = self.data.manifest.most_candidates if split == "logged" else self.settings.data.negatives
+        stored = self.stores_requests(stage)
+        per_user = None if stored else self.settings.targets_per_user(stage)
+        targets = int(self.data.sizes(self.split_of(stage)).sampled(per_user).sum())
+        width = self.data.manifest.most_candidates if stored else self.settings.data.negatives
+        if self.data.manifest.table:
+            # Its steps are so cheap that their fixed cost counts.
+            size = max(32, min(targets // 40, 1024), min(targets // 1024, 65_536))
+            return max(min(size, _MOST_CANDIDATES_A_STEP // (16 * width)), 1)
         # Enough steps an epoch for a small log to learn, and batches that fill many GPUs for a large one.
         return min(max(32, min(targets // 128, 2048), min(targets // 4096, 65_536)), _MOST_CANDIDATES_A_STEP // width)
 

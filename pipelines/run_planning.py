@@ -17,7 +17,14 @@ from .warm_start import grow_fields
 
 _OPERATIONAL = ("checkpoint.", "wandb.", "data.workers", "trainer.")
 _LIMITS = (".max_epochs", ".max_steps", ".patience")
-_SHAPE = ("model.", "embedding.", "data.max_history")
+_TABLE_DEFAULTS = {
+    "base.table_learning_rate": 0.3,
+    "embedding.threshold": 100_000,
+    "embedding.damping": 0.3,
+    "data.hide_rare": 0.0,
+}
+_SHAPE = ("model.", "table.", "embedding.", "data.max_history")
+_REGULARISERS = ("model.dropout", "table.dropout", "table.l2", "table.deep_l2", "embedding.damping")
 Origin = str | Path | None
 
 
@@ -34,6 +41,8 @@ def plan_run(data: str | Path, out: str | Path, settings: Settings, init: Origin
         run = _new(folder, dataset, settings, init, refit)
     if run.settings.base.train_on == "requests" and not dataset.manifest.logged:
         raise QuorankError(f"base.train_on is requests, but {data} has no logged ones; prepare it with --requests")
+    if run.settings.base.average == "snapshots" and len(run.settings.stages) == 2:
+        raise QuorankError("an adapter needs one base model; use base.average weights, or adapter.average snapshots")
     for stage in run.settings.stages:
         if not dataset.manifest.report.requests[run.split_of(stage)] and run.settings.of(stage).max_epochs:
             raise QuorankError(f"{data} has nothing to train on: no user has two events besides the held-out ones")
@@ -50,6 +59,9 @@ def _require_ours(folder: Path) -> None:
 
 def _values(settings: Settings, only_given: bool = False) -> dict[str, Any]:
     return flatten(settings.model_dump(mode="json", exclude_unset=only_given))
+
+
+_DEFAULTS = _values(Settings())
 
 
 def _require_unchanged(earlier: Run, settings: Settings, fixed: Callable[[str], bool], fix: str) -> None:
@@ -84,6 +96,8 @@ def _new(folder: Path, data: Dataset, settings: Settings, init: Origin, refit: O
     # A run that died before its first checkpoint keeps its W&B id.
     run_id = RunManifest.read(folder).id if (folder / RunManifest.FILE).exists() else uuid.uuid4().hex[:12]
     manifest = RunManifest(id=run_id, data=data.folder, fingerprint=data.manifest.fingerprint, layouts=[])
+    if not refit:
+        settings = with_defaults(data, settings)
     validates = data.manifest.report.requests["validation"] > 0
     if refit:
         tuned = Run.open(refit)
@@ -114,18 +128,41 @@ def _new(folder: Path, data: Dataset, settings: Settings, init: Origin, refit: O
     return Run(folder, manifest, settings)
 
 
+def with_defaults(data: Dataset, given: Settings) -> Settings:
+    """A wide table has defaults of its own for some settings, and no use for others."""
+    schema, changed = data.manifest.table, {n for n, v in _values(given).items() if v != _DEFAULTS.get(n)}
+    foreign = ("model.", "data.max_history", "data.negatives", "embedding.order") if schema else ("table.",)
+    for name in sorted(name for name in changed if name.startswith(foreign)):
+        kind, section = ("a wide table", "table") if schema else ("a log", "model")
+        raise QuorankError(f"{name} does not apply to {data.folder}, which is {kind}; see the settings {section}.*")
+    if schema is None:
+        return given
+    adapts = schema.group is not None and given.table.model == "dsn"
+    if not adapts and "adapter.max_epochs" in changed and given.adapter.max_epochs:
+        raise QuorankError("a table's adapter needs table.model dsn, and data prepared with --group")
+    return settings_from(_TABLE_DEFAULTS | _values(given, True) | ({} if adapts else {"adapter.max_epochs": 0}))
+
+
 def _replay(tuned: Run, given: Settings) -> tuple[Settings, dict[Any, Replay]]:
     progress = tuned.progress()
     if not progress.finished(*tuned.settings.stages):
         raise QuorankError(f"{tuned.folder} is not finished, so there is no schedule to repeat; let it finish")
     replay = {
-        name: Replay(epochs=s.best_step / s.steps_per_epoch, decays=[step / s.steps_per_epoch for step in s.decayed_at])
+        name: Replay(
+            epochs=max([s.best_step - (s.combined and not s.ensemble), *s.ensemble]) / s.steps_per_epoch,
+            decays=[step / s.steps_per_epoch for step in s.decayed_at],
+        )
         for name, s in progress.stages.items()
         if s.best_step is not None
     }
     inherited = (
         _values(tuned.settings) | {"wandb.name": None} | ({} if "adapter" in replay else {"adapter.max_epochs": 0})
     )
+    inherited |= {
+        f"{name}.snapshots": 1
+        for name, s in progress.stages.items()
+        if not s.combined and tuned.settings.of(name).average != "none"
+    }
     return settings_from(inherited | _values(given, True)), replay
 
 
@@ -133,11 +170,11 @@ def _inherited(earlier: Run, data: Dataset, given: Settings) -> Settings:
     if earlier.manifest.fingerprint not in (data.manifest.fingerprint, *data.manifest.ancestors):
         raise QuorankError(
             f"{data.folder} does not number its ids as {earlier.folder} does; "
-            f"prepare it with --append {earlier.manifest.data}"
+            + ("train without --init" if data.manifest.table else f"prepare it with --append {earlier.manifest.data}")
         )
     kept = {name: value for name, value in _values(earlier.settings).items() if name.startswith((*_SHAPE, "data."))}
     settings = settings_from(kept | _values(given, True))
     _require_unchanged(
-        earlier, settings, lambda n: n.startswith(_SHAPE) and n != "model.dropout", "train without --init"
+        earlier, settings, lambda n: n.startswith(_SHAPE) and n not in _REGULARISERS, "train without --init"
     )
     return settings

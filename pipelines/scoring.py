@@ -1,6 +1,6 @@
 """Score held-out requests on all ranks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -11,10 +11,12 @@ from ..data.errors import TrainingFailed
 from ..data.requests import Requests
 from ..data.sampler import Sampler
 from ..data.stream import held_out_stream, prefetch
+from ..modules.base_model import Model
 from ..modules.metrics import METRICS, rankable, request_metrics
-from ..modules.model import RankingModel, places_per_batch
+from ..modules.model import places_per_batch
 from .building import collator_of
 from .run import Run
+from .table_scoring import measure
 from .world import World
 
 
@@ -25,6 +27,8 @@ def held_out(
     history, widest = run.settings.data.max_history, run.data.manifest.most_candidates
     # Few requests are as wide as the widest, so a batch that holds one may pass the budget up to 16 times.
     size = world.ranks * max(places_per_batch(world.device) // (history + min(widest, max(64, widest // 16))), 1)
+    if schema := run.data.manifest.table:
+        size = world.ranks * max(4 * places_per_batch(world.device) // (widest * len(schema.fitted)), 1)
     stream = held_out_stream(run.data, split, history, size, limit, resampler, world.rank, world.ranks)
     return map(stream.requests, range(stream.steps_per_epoch))
 
@@ -36,10 +40,11 @@ def batched(run: Run, world: World, requests: Iterable[Requests]) -> Iterator[tu
 
 
 @contextmanager
-def evaluating(model: RankingModel) -> Iterator[None]:
+def evaluating(*models: Model) -> Iterator[None]:
     """No dropout, no sampled z, no gradients. A CPU fused lookup fails under `inference_mode`, so that is not used."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
+    modes = [(module, module.training) for model in models for module in model.modules()]
+    for model in models:
+        model.eval()
     try:
         with torch.no_grad():
             yield
@@ -60,13 +65,17 @@ def require_finite(totals: torch.Tensor) -> None:
         raise TrainingFailed("the model gives scores that are NaN or infinite; lower the learning rates")
 
 
-def validate(model: RankingModel, run: Run, world: World) -> dict[str, float]:
-    """Mean metrics on the validation sample, or nothing if the data has no validation requests."""
+def validate(models: Sequence[Model], run: Run, world: World) -> dict[str, float]:
+    """Metrics of the models' mean score on the validation sample, if there is one. Training stops by the first."""
     totals = torch.zeros(len(METRICS) + 1, dtype=torch.float64, device=world.device)
-    with evaluating(model):
-        for _, batch in batched(run, world, held_out(run, world, "validation", run.settings.validation.max_requests)):
+    batches = batched(run, world, held_out(run, world, "validation", run.settings.validation.max_requests))
+    scored = ((batch, torch.stack([model(batch) for model in models]).mean(0)) for _, batch in batches)
+    with evaluating(*models):
+        if schema := run.data.manifest.table:
+            return {name: measured.value for name, measured in measure(world, schema, scored).items()}
+        for batch, scores in scored:
             totals[0] += rankable(batch.labels, batch.mask).sum()
-            totals[1:] += metrics_of(model(batch), batch).sum(0)
+            totals[1:] += metrics_of(scores, batch).sum(0)
     totals = world.total(totals)
     require_finite(totals)
     return dict(zip(METRICS, (totals[1:] / totals[0]).tolist(), strict=True)) if totals[0] else {}

@@ -1,16 +1,25 @@
 """All settings of `quorank train`, and how files and flags become them. Imports no torch."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+)
 
 from ..data.errors import QuorankError, suggestion
 from ..data.settings import Bytes, DataSettings, Section, read_yaml
-from ..modules.settings import AdapterShape, EmbeddingSettings, ModelSettings, TableSettings
+from ..modules.settings import AdapterShape, EmbeddingSettings, ModelSettings, TableModelSettings, TableSettings
 
 Stage = Literal["base", "adapter"]
+Watch = Callable[[Stage, float, Mapping[str, float]], bool]
 M = TypeVar("M", bound=BaseModel)
 
 
@@ -32,9 +41,13 @@ class StageSettings(Section):
     patience: PositiveInt = 3
     """Validations in a row without progress that end the stage."""
     min_gain: float = Field(default=2e-4, ge=0)
-    """The rise in validation GAUC that counts as progress."""
+    """The rise in validation GAUC, AUC or R2 that counts as progress."""
     decay: float = Field(default=0.5, gt=0, le=1)
     """Multiplies the learning rates after a validation without progress."""
+    average: Literal["none", "weights", "snapshots"] = "none"
+    """Cycle the learning rates between validations, and end with the best snapshots' mean weights or mean score."""
+    snapshots: PositiveInt = Field(default=4, le=32)
+    """How many of them."""
 
 
 class BaseSettings(StageSettings):
@@ -111,6 +124,7 @@ class Settings(Section):
     data: DataSettings = DataSettings()
     embedding: EmbeddingSettings = EmbeddingSettings()
     model: ModelSettings = ModelSettings()
+    table: TableModelSettings = TableModelSettings()
     base: BaseSettings = BaseSettings()
     adapter: AdapterSettings = AdapterSettings()
     validation: ValidationSettings = ValidationSettings()

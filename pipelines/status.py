@@ -7,6 +7,7 @@ from ..slurm.jobs import recorded_jobs, state_of
 from .history import read_history
 from .lock import lock_holder
 from .progress import list_checkpoints
+from .results import headline
 from .run import SLURM_FOLDER, Run, RunManifest
 
 
@@ -22,7 +23,7 @@ class Status:
     max_steps: int | None = None
     """Early stopping usually ends the stage sooner."""
     best: dict[str, float] | None = None
-    """Validation GAUC by stage."""
+    """Validation GAUC by stage, or a table's AUC or R2."""
     last_checkpoint: str | None = None
 
 
@@ -47,6 +48,6 @@ def status(run: str | Path) -> Status:
         step=latest["step"] - sum(s.step for name, s in progress.stages.items() if name == "base" != latest["stage"]),
         epoch=latest["epoch"],
         max_steps=saved.max_steps if saved else None,
-        best={name: stage.best["gauc"] for name, stage in progress.stages.items() if stage.best},
+        best={name: headline(stage.best) for name, stage in progress.stages.items() if stage.best},
         last_checkpoint=(list_checkpoints(opened.checkpoints) or [None])[-1],
     )

@@ -4,6 +4,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..data.dataset import Dataset
 from ..data.errors import QuorankError
 from ..data.folders import require_unused
 from ..data.listing import list_files
@@ -22,8 +23,8 @@ _OTHER_LOGS = Path("quorank-jobs")
 def submit(arguments: Sequence[str], resources: Resources | None = None, dry_run: bool = False) -> list[Job]:
     """Queue `quorank ARGUMENTS`, such as ["train", "data", "--out", "run"]. A finished run queues nothing."""
     resources, arguments = resources or Resources(), list(arguments)
-    if not arguments or arguments[0] not in ("train", "prepare", "evaluate", "rank", "selftest"):
-        raise QuorankError("after the -- give train, prepare, evaluate, rank or selftest, with its arguments")
+    if not arguments or arguments[0] not in ("train", "prepare", "features", "evaluate", "rank", "selftest"):
+        raise QuorankError("after the -- give train, prepare, features, evaluate, rank or selftest, with its arguments")
     command = parse(arguments)
     for used in filter(None, [resources, resources.for_adapter() if command.command == "train" else None]):
         if getattr(command, "devices", None) not in (None, used.tasks_per_node):
@@ -36,10 +37,19 @@ def submit(arguments: Sequence[str], resources: Resources | None = None, dry_run
     logs = _OTHER_LOGS.resolve()
     if command.command == "prepare":
         from ..data.prepare.inputs import Inputs
+        from ..data.prepare.log import is_table
         from ..data.prepare.settings import PrepareSettings
+        from ..data.source import Source
 
         require_unused(command.out)
-        Inputs(command.log, options_of(PrepareSettings, command))
+        if not is_table(options := options_of(PrepareSettings, command)):
+            Inputs(command.log, options)
+        elif command.log:
+            Source(command.log, [options.label or ""], options)
+        resources = resources.model_copy(update={"nodes": 1, "gpus_per_node": 0})
+    elif command.command == "features":
+        require_unused(command.out)
+        Dataset(command.data).check_files()
         resources = resources.model_copy(update={"nodes": 1, "gpus_per_node": 0})
     elif command.command == "evaluate":
         run = Run.open(command.run)

@@ -15,7 +15,7 @@ from .lock import locked
 from .progress import damage, list_checkpoints
 from .run import SLURM_FOLDER, Run
 from .run_planning import plan_run
-from .settings import Settings, Stage
+from .settings import Settings, Stage, Watch
 
 
 def train(
@@ -27,6 +27,7 @@ def train(
     init: str | Path | None = None,
     refit: str | Path | None = None,
     profile: bool = False,
+    watch: Watch | None = None,
 ) -> dict[str, Any]:
     """Train both stages, or only `stage`, and return the content of `metrics.json`.
 
@@ -35,6 +36,9 @@ def train(
 
     `init` is a run whose base model to start from. `refit` is a finished run whose settings and schedule to repeat on
     data with nothing held out. `profile` writes a trace of each stage's steps 6 to 15 into the run's folder `profile`.
+
+    `watch` gets the stage, the epoch and any new validation metrics every few steps, and ends the stage by returning
+    True.
     """
     with deferring_signals():
         check_devices(devices)
@@ -53,14 +57,14 @@ def train(
             if first:
                 _set_up(run)
             work = f"{__package__}.training.stages:train_stages"
-            progress = launch(work, (run.folder, stages, profile), devices, run.settings.trainer)
+            progress = launch(work, (run.folder, stages, profile, watch), devices, run.settings.trainer)
     if not progress.finished(*stages):
         raise Interrupted(f"stopped on a signal after {progress.total_steps:,} steps; the same command resumes {out}")
     return run.metrics(progress)
 
 
 def _intact(run: Run) -> bool:
-    needed = {*run.progress().best_checkpoints().values(), *list_checkpoints(run.checkpoints)[-1:]}
+    needed = {*run.progress().needed_checkpoints(), *list_checkpoints(run.checkpoints)[-1:]}
     return all(damage(run.checkpoints / name) is None for name in needed)
 
 

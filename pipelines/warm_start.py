@@ -22,6 +22,9 @@ def grow_fields(
     """
     trains = settings.base.max_epochs > 0
     for layout in layouts:
+        if data.manifest.table:  # It is the very data that the earlier run had.
+            yield layout, read_assignment(earlier, layout.name)
+            continue
         counts = data.catalogue.counts(ITEM if layout.name == POPULARITY else layout.name)
         if layout.name == POPULARITY and trains:
             yield layout, assign_popularity(counts)

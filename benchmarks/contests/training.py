@@ -87,7 +87,7 @@ def _evaluation(bench: Bench, folder: Path) -> list[float]:
     with joined(Place(), run.settings.trainer) as world:
         model = build_model(run, world)
         add_adapter(model, run, world)
-        return bench.rates((lambda: validate(model, run, world), requests))[0]
+        return bench.rates((lambda: validate([model], run, world), requests))[0]
 
 
 def stage_1(bench: Bench) -> Iterator[Row]:

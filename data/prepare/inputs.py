@@ -16,12 +16,13 @@ from ..errors import QuorankError
 from ..fields import Owner, labels_of, split_cells
 from ..jagged import list_lengths
 from ..source import Source
+from ..table.features import FeatureList
 from .attributes import AttributeFile, Feature
 from .filters import Condition
 from .settings import PrepareSettings
 
 _DEFAULT_CATEGORY = "categories"
-_NEVER_INHERITED = {"items", "users", "requests", "append", "spill", "memory_limit"}
+_NEVER_INHERITED = {"items", "users", "requests", "append", "spill", "memory_limit", "features"}
 _FIXED = ("context", "category", "item_features", "user_features", "list_separator")
 
 
@@ -45,7 +46,7 @@ def stream(rows: Rows, dropped: Counter[str]) -> Iterator[tuple[int, pa.RecordBa
 
 class Events:
     def __init__(self, location: str | Path, settings: PrepareSettings) -> None:
-        self.source = Source(location, [settings.user, settings.item, settings.time], settings, settings.columns)
+        self.source = Source(location, [settings.user, settings.item, settings.time], settings)
         self.columns = {
             role: self.source.require(getattr(settings, role), f"--{role}") for role in ("user", "item", "time")
         }
@@ -68,7 +69,7 @@ class Impressions:
 
     def __init__(self, location: str, settings: PrepareSettings) -> None:
         self._separator, self._as_lists, self._rows = settings.list_separator, settings.group is None, 0
-        self.source = source = Source(location, [settings.user, settings.time], settings)
+        self.source = source = Source(location, [settings.user, settings.time], settings, ())
         self.columns = {role: source.require(getattr(settings, role), f"--{role}") for role in ("user", "time")}
         if settings.group is None:
             self.columns["item"] = source.require(CANDIDATES, "--group, if the file has one row per impression")
@@ -106,13 +107,20 @@ class Inputs:
         self.earlier = Dataset(settings.append) if settings.append else None
         if self.earlier is not None:
             self.earlier.check_files()
-            settings = _inherit(self.earlier, settings)
+            settings = settings.over(self.earlier.manifest.options, _FIXED)
         elif log is None:
             raise QuorankError("give a log to prepare, or prepared data to start from with --append")
         self.settings = settings
         self.logged = bool(settings.requests or (self.earlier and self.earlier.manifest.logged))
         if not self.logged and (settings.group or settings.label):
-            raise QuorankError("--group and --label describe logged requests; give their file with --requests")
+            raise QuorankError("--group needs --label for a wide table, or --requests for a log's logged requests")
+        if settings.split in ("random", "group") or settings.roles or settings.positive or settings.split_by:
+            raise QuorankError("--roles, --positive, --split-by and --split random or group need a table's --label")
+        self.listed = self.earlier.manifest.listed if self.earlier else FeatureList()
+        if settings.features:
+            if self.earlier:
+                raise QuorankError("--features cannot change with --append; prepare all the files afresh")
+            self.listed = FeatureList.read(settings.features)
         self.events = None if log is None else Events(log, settings)
         self.impressions = Impressions(settings.requests, settings) if settings.requests else None
 
@@ -168,11 +176,3 @@ class Inputs:
             if self.category is not None:
                 features = [self.category, *(f for f in features if f.column != self.category.column)]
         self.files[owner] = AttributeFile.read(source, key, features, stored)
-
-
-def _inherit(earlier: Dataset, given: PrepareSettings) -> PrepareSettings:
-    before = PrepareSettings.model_validate(earlier.manifest.options)
-    for name in given.model_fields_set.intersection(_FIXED):
-        if getattr(given, name) != getattr(before, name):
-            raise QuorankError(f"--{name.replace('_', '-')} cannot change with --append; prepare all the files afresh")
-    return before.model_copy(update={name: getattr(given, name) for name in given.model_fields_set})

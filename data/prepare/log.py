@@ -1,7 +1,5 @@
 """`quorank prepare`: from an interaction log to a prepared data set."""
 
-import hashlib
-import json
 import tempfile
 from pathlib import Path
 
@@ -10,16 +8,18 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from ..catalogue import Catalogue
-from ..dataset import CLEAN_LOG, DataManifest, Report
+from ..dataset import CLEAN_LOG, DataManifest, Dataset, Report, fingerprint_of
 from ..errors import QuorankError
 from ..fields import ITEM, USER, Field, Owner
 from ..folders import checksums, publishing, require_unused
 from ..jagged import Jagged
 from ..pools import Pools
 from ..sampler import Sampler
+from ..table.prepare import prepare_table
 from ..vocabulary import Vocabulary
 from .attributes import FieldMaker, by_index
 from .inputs import Inputs
+from .listed import add_listed
 from .settings import PrepareSettings
 from .splitting import TRAIN, Splitter, block_size, whole_users
 from .staging import Staging, connect, parquet_view
@@ -29,13 +29,23 @@ from .writing import SplitWriter
 _HELD_OUT_FROM = (0.8, 0.9)
 
 
+def is_table(settings: PrepareSettings) -> bool:
+    return bool(
+        Dataset(settings.append).manifest.table if settings.append else settings.label and not settings.requests
+    )
+
+
 def prepare(log: str | Path | None, out: str | Path, settings: PrepareSettings | None = None) -> Report:
     """Prepare `log` into the new folder `out`, which appears only when it is complete.
+
+    With `settings.label` and no logged requests, `log` is a wide table.
 
     `log` may be None with `settings.append`, to split earlier data another way or to add only requests.
     """
     out, settings = Path(out), settings or PrepareSettings()
     require_unused(out)
+    if is_table(settings):
+        return prepare_table(log, out, settings, Dataset(settings.append) if settings.append else None)
     inputs = Inputs(log, settings)
     with publishing(out) as draft:
         spill = settings.spill or draft.parent
@@ -60,6 +70,7 @@ class _Preparation:
         self.catalogue = Catalogue(folder, [])
         self.earlier = inputs.earlier.catalogue if inputs.earlier else None
         self.staging = Staging(db, inputs.earlier)
+        self.edges = dict(inputs.earlier.manifest.edges) if inputs.earlier else {}
 
     def run(self) -> Report:
         for table, rows in {"events": self.inputs.events, "impressions": self.inputs.impressions}.items():
@@ -88,10 +99,9 @@ class _Preparation:
         if self.inputs.logged and not report.requests["logged"]:
             raise QuorankError("no logged request with both a positive and a negative is left to train on")
         files, fields = checksums(self.folder), list(self.catalogue.fields.values())
-        content = json.dumps([files, [field.model_dump() for field in fields]])
         earlier = self.inputs.earlier
         DataManifest(
-            fingerprint=hashlib.sha256(content.encode()).hexdigest()[:16],
+            fingerprint=fingerprint_of(files, [field.model_dump() for field in fields]),
             files=files,
             fields=fields,
             category=self.inputs.category.name if self.inputs.category else None,
@@ -102,6 +112,8 @@ class _Preparation:
             sources=writer.sources,
             most_candidates=writer.most_candidates,
             report=report,
+            listed=self.inputs.listed,
+            edges=self.edges,
         ).write(self.folder)
         return report
 
@@ -152,6 +164,7 @@ class _Preparation:
         inputs, counts = self.inputs, self.catalogue.counts(ITEM)
         maker = FieldMaker(self.catalogue, self.settings.list_separator, self.earlier)
         notes = [note for owner, file in inputs.files.items() for note in file.add_fields(maker, owner, self.folder)]
+        notes += add_listed(inputs.listed, inputs.files, maker, self.edges)
         parquet_view(self.db, "clean", self.folder / CLEAN_LOG)
         training = f"FROM clean WHERE split = {TRAIN}"
         if inputs.category and inputs.category_in_log:

@@ -1,10 +1,12 @@
 """The options of `quorank prepare`."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field, PositiveInt
 
+from ..errors import QuorankError
 from ..settings import MAX_NEGATIVES, Bytes, TextFormat
 
 
@@ -16,9 +18,15 @@ class PrepareSettings(TextFormat):
     requests: str | None = None
     """A file of logged requests: lists of `candidates` and `labels`, or with --group a row per impression."""
     group: str | None = None
-    """The column of that file which tells a user's requests apart."""
+    """The column that tells requests apart: in that file, or in a wide table."""
     label: str | None = None
-    """Its column of 0s and 1s. By default `labels`, or `label` with --group."""
+    """A wide table's target. In logged requests, the 0s and 1s: by default `labels`, or `label` with --group."""
+    positive: str | None = None
+    """Which of a table's two labels is wanted, unless they are like 0 and 1 or yes and no."""
+    roles: tuple[str, ...] = ()
+    """A table's columns that are not to be guessed, each NAME:numeric|categorical|multi|time|id|ignore."""
+    features: Path | None = None
+    """A feature list, as `quorank features` writes it."""
     append: Path | None = None
     """Prepared data to add these files to. It is left as it is, and lends its options and indices."""
     user: str = "user_id"
@@ -31,16 +39,16 @@ class PrepareSettings(TextFormat):
     """The id column of the item file, if it is not named as in the log."""
     user_key: str | None = None
     """The same for the user file."""
-    columns: tuple[str, ...] = ()
-    """Names for the columns of a log that has no header."""
     item_columns: tuple[str, ...] = ()
-    """The same for the item file."""
+    """As --columns, for the item file."""
     user_columns: tuple[str, ...] = ()
     """The same for the user file."""
     where: tuple[str, ...] = ()
     """Keep only the log's rows that meet a condition, such as 'rating >= 4'. May be repeated."""
-    split: Literal["auto", "last", "time", "none"] = "auto"
-    """last holds out each user's last two targets, time the latest of all. auto is time only for logged requests."""
+    split: Literal["auto", "last", "time", "random", "group", "none"] = "auto"
+    """last holds out each user's last two targets, time the latest of all. A table goes by its time, if it has one."""
+    split_by: str | None = None
+    """A table's column, such as the user, whose values must not span splits."""
     validation_from: str | None = None
     """The time at which validation begins. By default the last 20% is held out, half for each split."""
     test_from: str | None = None
@@ -58,8 +66,18 @@ class PrepareSettings(TextFormat):
     negatives: PositiveInt = Field(default=19, le=MAX_NEGATIVES)
     """Negatives in each validation and test request."""
     seed: int = 0
-    """For those negatives."""
+    """For those negatives, and for a table's split."""
     memory_limit: Bytes = Field(default="2GiB", validate_default=True)  # pyright: ignore[reportAssignmentType]
     """For sorting the log, which spills to disk beyond it."""
     spill: Path | None = None
     """A folder for temporary files. By default they go beside the output."""
+
+    def over(self, options: Mapping[str, object], fixed: Sequence[str]) -> Self:
+        """The options that earlier data was prepared with, and these where they were given."""
+        before = self.model_validate(options)
+        for name in self.model_fields_set.intersection(fixed):
+            if getattr(self, name) != getattr(before, name):
+                raise QuorankError(
+                    f"--{name.replace('_', '-')} cannot change with --append; prepare all the files afresh"
+                )
+        return before.model_copy(update={name: getattr(self, name) for name in self.model_fields_set})

@@ -16,6 +16,7 @@ _DATES = [
     "%a, %d %b %Y", "%d/%b/%Y",
 ]  # fmt: skip
 _CLOCKS = ["", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p", " %H:%M:%S %z", " %H:%M:%S %Z"]
+_PLAIN = ("integers", "numbers")
 _TEXT = "trim(time)"
 
 
@@ -26,6 +27,8 @@ class Clock(NamedTuple):
     """Dates become microseconds since 1970, and numbers stay as they are."""
     nanoseconds: str = "0"
     """SQL that orders the events of one microsecond."""
+    reading: str | None = None
+    """How text was read."""
 
 
 def read_cutoff(text: str, dates: bool, option: str) -> float:
@@ -65,8 +68,10 @@ def _readings() -> dict[str, str]:
     return readings
 
 
-def read_clock(db: duckdb.DuckDBPyConnection, table: str, what: str, time_format: str | None) -> Clock:
-    """Decide how to read the column `time` of a table."""
+def read_clock(
+    db: duckdb.DuckDBPyConnection, table: str, what: str, time_format: str | None, usual: str | None = None
+) -> Clock:
+    """Decide how to read the column `time` of a table. The `usual` reading wins if it reads everything."""
     kind = str(db.sql(f"SELECT time FROM {table}").types[0])
     if kind.startswith(("TIMESTAMP", "DATE")):
         return Clock("epoch_us(time)", True, "epoch_ns(time) % 1000" if "_NS" in kind else "0")
@@ -77,6 +82,10 @@ def read_clock(db: duckdb.DuckDBPyConnection, table: str, what: str, time_format
     if kind != "VARCHAR":
         raise QuorankError(f"{what} has type {kind}; times must be numbers, timestamps or text")
     try:
+        if usual:
+            sql = _readings().get(usual) or _by_format([usual])
+            if not db.sql(f"SELECT 1 FROM {table} WHERE {_TEXT} <> '' AND ({sql}) IS NULL LIMIT 1").fetchall():
+                return Clock(sql, usual not in _PLAIN, reading=usual)
         return _for_text(db, table, what, {time_format: _by_format([time_format])} if time_format else _readings())
     except duckdb.InvalidInputException as error:
         raise QuorankError(f"--time-format {time_format!r}: {str(error).splitlines()[0]}") from error
@@ -107,4 +116,4 @@ def _for_text(db: duckdb.DuckDBPyConnection, table: str, what: str, readings: di
             raise QuorankError(
                 f"{what} is ambiguous: {value!r} fits both {best} and {rival}; choose with --time-format"
             )
-    return Clock(readings[best], dates=best not in ("integers", "numbers"))
+    return Clock(readings[best], best not in _PLAIN, reading=best)

@@ -1,5 +1,6 @@
 """Write blocks of users as training sequences, and as requests with fixed candidates."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, cast, get_args
 
@@ -17,7 +18,7 @@ from ..sampler import PADDING, SOURCES, Sampler, Seen
 from .splitting import EVENT, TEST, TRAIN, VALIDATION, request_numbers, run_lengths
 
 
-class _Parts:
+class Parts:
     """One row group a block, in files of a bounded number of blocks."""
 
     def __init__(self, folder: Path, split: Split) -> None:
@@ -74,7 +75,7 @@ class _Users:
 class SplitWriter:
     def __init__(self, folder: Path, sampler: Sampler, seed: int, logged: bool) -> None:
         self._folder, self._sampler, self._seed, self._logged = folder, sampler, seed, logged
-        self._parts: dict[Split, _Parts] = {split: _Parts(folder, split) for split in get_args(Split)}
+        self._parts: dict[Split, Parts] = {split: Parts(folder, split) for split in get_args(Split)}
         self.sources: list[str] = [] if logged else list(SOURCES)
         self.fallbacks = self.most_candidates = 0
 
@@ -141,12 +142,14 @@ class SplitWriter:
         self.most_candidates = max(self.most_candidates, int(targets.candidates.lengths.max()))
 
     def close(self) -> dict[Split, int]:
-        """Return the number of requests in each split."""
-        sizes: dict[Split, np.ndarray] = {}
-        for split, parts in self._parts.items():
-            parts.close()
-            sizes[split] = np.array(parts.sizes, np.int64).reshape(-1, 2)
-        np.savez(
-            self._folder / "blocks.npz", allow_pickle=False, **{str(split): array for split, array in sizes.items()}
-        )
-        return {split: int(array[:, 1].sum()) for split, array in sizes.items()}
+        return write_sizes(self._folder, self._parts)
+
+
+def write_sizes(folder: Path, splits: Mapping[Split, Parts]) -> dict[Split, int]:
+    """Close the splits, and return the number of requests in each."""
+    sizes: dict[Split, np.ndarray] = {}
+    for split, parts in splits.items():
+        parts.close()
+        sizes[split] = np.array(parts.sizes, np.int64).reshape(-1, 2)
+    np.savez(folder / "blocks.npz", allow_pickle=False, **{str(split): array for split, array in sizes.items()})
+    return {split: int(array[:, 1].sum()) for split, array in sizes.items()}

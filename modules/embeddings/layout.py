@@ -39,6 +39,10 @@ class FieldLayout(BaseModel, frozen=True):
     partition: Partition
     combine: Combine = "sum"
     own_rows: int = 0
+    members: tuple[int, ...] = ()
+    """Of a wide table: the features that share this field, by their place in the schema."""
+    linear: bool = False
+    """It holds a linear model's weights, which start near zero."""
 
     @property
     def tables(self) -> list[Table]:
@@ -46,19 +50,20 @@ class FieldLayout(BaseModel, frozen=True):
         sizes = self.partition.sizes
         names = {1: [""], 2: ["__quotient", "__remainder"]}.get(len(sizes), [f"__part{i}" for i in range(len(sizes))])
         dim = self.dim // len(sizes) if self.combine == "concat" else self.dim
-        first = Table(self.name + names[0], sizes[0], dim)
+        std = _STD / 50 if self.linear else _STD
+        first = Table(self.name + names[0], sizes[0], dim, std=std)
         match self.combine:
             case "product":
                 later = first._replace(mean=1.0, std=4 * _STD)
             case "path":
                 later = first._replace(dim=2 * PATH_WIDTH * dim, std=2 * _STD)
             case _:
-                later = first._replace(std=_STD / 4)
+                later = first._replace(std=std / 4)
         tables = [
             first,
             *(later._replace(name=self.name + n, rows=r) for n, r in zip(names[1:], sizes[1:], strict=True)),
         ]
-        return tables + [Table(f"{self.name}__own", self.own_rows, self.dim, std=_STD / 4)] * bool(self.own_rows)
+        return tables + [Table(f"{self.name}__own", self.own_rows, self.dim, std=std / 4)] * bool(self.own_rows)
 
     @property
     def parameters(self) -> int:
@@ -79,6 +84,12 @@ class Demand:
     frequent: int
     """Ids with enough events for a row of their own."""
     is_id: bool = True
+    dim: int | None = None
+    """By default the model's."""
+    members: tuple[int, ...] = ()
+    linear: bool = False
+    small: bool = False
+    """Made of features that are each under the threshold."""
 
 
 def plan_layouts(demands: Sequence[Demand], dim: int, settings: EmbeddingSettings) -> list[FieldLayout]:
@@ -87,7 +98,7 @@ def plan_layouts(demands: Sequence[Demand], dim: int, settings: EmbeddingSetting
         raise QuorankError(
             f"embedding.tables.{name}: the model's fields are {', '.join(names)}{suggestion(name, names)}"
         )
-    planners = [_Planner(demand, dim, settings.of(demand.name), settings) for demand in demands]
+    planners = [_Planner(demand, demand.dim or dim, settings.of(demand.name), settings) for demand in demands]
     layouts = [planner.plan() for planner in planners]
     if settings.memory is None or _bytes(layouts) <= settings.memory:
         return layouts
@@ -116,7 +127,7 @@ class _Planner:
         self.demand, self.dim, self.settings = demand, dim, settings
         named = "compression" in shared.tables.get(demand.name, {})
         budgeted = settings.compression != "auto" and (demand.is_id or named)
-        self.stays_full = settings.kind == "full" or (demand.ids <= settings.threshold and not budgeted)
+        self.stays_full = settings.kind == "full" or demand.small or (demand.ids <= settings.threshold and not budgeted)
         ordered = demand.name == ITEM and shared.order == "similarity"
         self.combine: Combine = settings.combine if settings.combine != "auto" else "sum" if ordered else "product"
         if self.combine == "concat" and dim % (4 * settings.parts) and not self.stays_full:
@@ -176,15 +187,12 @@ class _Planner:
         yield from range(max(root - 8, 2), root + 2)
 
     def _one_table(self, rows: int) -> FieldLayout:
-        return FieldLayout(name=self.demand.name, ids=self.demand.ids, dim=self.dim, partition=Partition.modulo(rows))
+        wanted = {name: getattr(self.demand, name) for name in ("name", "ids", "members", "linear")}
+        return FieldLayout(**wanted, dim=self.dim, partition=Partition.modulo(rows))
 
     def _qr(self, radix: int, own_rows: int = 0) -> FieldLayout:
         make = Partition.mixed_radix if self.settings.partition == "mixed_radix" else Partition.chinese_remainder
-        return FieldLayout(
-            name=self.demand.name,
-            ids=self.demand.ids,
-            dim=self.dim,
-            partition=make(self.demand.ids + 1, self.settings.parts, radix),
-            combine=self.combine,
-            own_rows=own_rows,
+        partition = make(self.demand.ids + 1, self.settings.parts, radix)
+        return self._one_table(1).model_copy(
+            update={"partition": partition, "combine": self.combine, "own_rows": own_rows}
         )

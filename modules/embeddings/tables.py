@@ -14,11 +14,6 @@ from .layout import Table
 _INIT_ROWS = 4096
 
 
-def adagrad_eps(batch_size: int) -> float:
-    """A row's gradient under a mean loss shrinks with the batch, so a fixed epsilon would damp large batches."""
-    return 2e-3 / batch_size
-
-
 def initialise(weight: Tensor, table: Table, first_row: int, seed: int) -> None:
     """Fill rows from `first_row` on. A row's values depend on its number, not on the shard that holds it."""
     last_row = first_row + len(weight)

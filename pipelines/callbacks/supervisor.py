@@ -9,13 +9,13 @@ from ...data.errors import TrainingFailed
 from ...slurm.signals import received_signals
 from ..checkpoints import Checkpoints, all_finite
 from ..progress import Progress, checkpoint_name
+from ..results import title_of
 from ..run import Run
 from ..scoring import validate
+from ..settings import Watch
 from ..training.module import StageModule
 from ..training.tracker import Tracker
 from .meter import Meter
-
-_MOST_STEPS_UNVALIDATED = 10_000
 
 
 class Supervisor(pl.Callback):
@@ -29,40 +29,51 @@ class Supervisor(pl.Callback):
         meter: Meter,
         checkpoints: Checkpoints,
         tracker: Tracker | None,
+        watch: Watch | None = None,
     ) -> None:
         self._run, self._module, self._progress, self._meter = run, module, progress, meter
         self._checkpoints, self._tracker = checkpoints, tracker
+        self._watch = watch
         self._world, self._stage = module.world, module.progress
-        default_interval = min(self._stage.steps_per_epoch, _MOST_STEPS_UNVALIDATED)
-        self._validate_every = module.stage_settings.validate_every_steps or default_interval
         self._saved_at = time.monotonic()
 
     def on_train_batch_end(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
         settings, step = self._run.settings, self._stage.step
-        validating = step % self._validate_every == 0 or step >= self._stage.max_steps
+        validating = step % self._module.validation_interval == 0 or step >= self._stage.max_steps
         logging = validating or step % settings.trainer.log_steps == 0
         saving = step % (settings.checkpoint.every_steps or step + 1) == 0
         if not (logging or saving or step % settings.trainer.poll_steps == 0):
             return
         self._require(self._meter.is_finite(), "the loss")
+        last = not validating and self._told_to_end({})
+        validating, logging = validating or last, logging or last
         values = self._meter.read() | {"learning_rate": self._module.learning_rate} if logging else {}
         if validating:
-            values |= self._validate(f"loss {values['loss']:.4f}, {values['requests_per_second']:,.0f} requests/s")
+            values |= self._validate(
+                f"loss {values['loss']:.4f}, {values['requests_per_second']:,.0f} requests/s", last
+            )
         if logging and self._tracker:
             self._tracker.log(self._progress.total_steps, self._module.stage, {"epoch": self._epoch, **values})
 
         overdue = time.monotonic() - self._saved_at > 60 * settings.checkpoint.every_minutes
         stopping, overdue = self._world.gather_numbers(len(received_signals), overdue).any(0).tolist()
-        trainer.should_stop = stopping or self._stage.finished
+        trainer.should_stop = stopping or self._stage.ended
         self._checkpoints.raise_if_failed()
-        if saving or overdue or trainer.should_stop or self._stage.best_step == step:
-            self._save()
+        if saving or overdue or trainer.should_stop or self._stage.best_step == step or step in self._stage.snapshots:
+            self.save()
         if logging:
             self._meter.restart()
 
     @property
     def _epoch(self) -> float:
         return self._stage.step / self._stage.steps_per_epoch
+
+    def _told_to_end(self, metrics: dict[str, float]) -> bool:
+        """Rank 0's watcher decides for all."""
+        if self._watch is None:
+            return False
+        told = self._world.rank == 0 and self._watch(self._module.stage, self._epoch, metrics)
+        return bool(self._world.gather_numbers(told).any())
 
     def _require(self, finite: bool, what: str) -> None:
         failed = self._world.gather_numbers(not finite).nonzero()[:, 0].tolist()
@@ -77,22 +88,23 @@ class Supervisor(pl.Callback):
     def accept_untrained(self) -> None:
         """End a stage of no steps, with the model as it stands."""
         self._validate("kept as it is")
-        self._save()
+        self.save()
 
-    def _validate(self, training: str) -> dict[str, float]:
-        metrics = validate(self._module.model, self._run, self._world)
-        self._stage.record(metrics, self._module.stage_settings)
+    def _validate(self, training: str, last: bool = False) -> dict[str, float]:
+        metrics = validate([self._module.model], self._run, self._world)
+        self._stage.record(metrics, self._module.stage_settings, self._told_to_end(metrics) or last)
         line = f"{self._module.stage} epoch {self._epoch:.4g}, step {self._stage.step:,}: {training}"
         if metrics:
             best = " (best)" if self._stage.best_step == self._stage.step else ""
-            line += f", validation GAUC {metrics['gauc']:.4f}, NDCG {metrics['ndcg']:.4f}{best}"
+            shown = ", ".join(f"{title_of(name)} {value:.4f}" for name, value in list(metrics.items())[:2])
+            line += f", validation {shown}{best}"
         self._world.say(line)
         if self._world.rank == 0:
             # The run counts as finished only once its last checkpoint is published.
             self._run.write_metrics(self._progress, finished=False)
         return {f"validation/{name}": value for name, value in metrics.items()}
 
-    def _save(self) -> None:
+    def save(self) -> None:
         started = time.monotonic()
         state, name = self._module.training_state(), checkpoint_name(self._module.stage, self._stage.step)
         self._require(all_finite(state), "a weight")

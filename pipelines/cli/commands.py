@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from argparse import Namespace
 from dataclasses import asdict
 
@@ -27,11 +28,30 @@ def demo(command: Namespace) -> None:
 
 
 def prepare(command: Namespace) -> None:
+    from ...data.dataset import DataManifest
     from ...data.prepare.log import prepare
     from ..planning import plan
 
     report = prepare(command.log, command.out, options_of(PrepareSettings, command))
-    display.data_report(report, command.out, plan(command.out))
+    if schema := DataManifest.read(command.out).table:
+        display.table_report(report, command.out, schema)
+    else:
+        display.data_report(report, command.out, plan(command.out))
+
+
+def _left_of(command: Namespace) -> float:
+    """A budget is for the whole command, its imports included."""
+    return max(command.budget - (time.monotonic() - command.started), min(command.budget, 1e-3))
+
+
+def features(command: Namespace) -> None:
+    from ..features import apply_features, find_features
+
+    if command.list:
+        found = apply_features(command.data, command.out, command.list)
+    else:
+        found = find_features(command.data, command.out, _left_of(command), command.kinds, command.seed)
+    display.features(found, command.out)
 
 
 def train(command: Namespace) -> None:
@@ -78,7 +98,8 @@ def rank(command: Namespace) -> None:
         fallbacks = [
             f"{count:,} {name}" for name, count in tally.items() if name.startswith(("unknown", "empty")) and count
         ]
-        print(f"Ranked {tally['requests']:,} requests into {command.out}. Fallbacks: {', '.join(fallbacks) or 'none'}.")
+        unit = "rows" if "rows" in tally else "requests"
+        print(f"Ranked {tally[unit]:,} {unit} into {command.out}. Fallbacks: {', '.join(fallbacks) or 'none'}.")
 
 
 def plan(command: Namespace) -> None:

@@ -10,10 +10,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ..results import GAIN, NO_HISTORY, Evaluation
+from ...data.table.features import LIST_FILE, FeatureList
+from ..results import GAIN, NO_HISTORY, Evaluation, title_of
 
 if TYPE_CHECKING:
     from ...data.dataset import Report
+    from ...data.table.schema import Schema
     from ..planning import Plan
     from ..status import Status
 
@@ -32,6 +34,10 @@ def _facts(facts: Mapping[str, object]) -> None:
     print("\n".join(f"{name:{width}}  {value}" for name, value in facts.items()))
 
 
+def _dropped(report: Report) -> str:
+    return "; ".join(f"{count:,} with {reason}" for reason, count in report.dropped.items()) or "none"
+
+
 def data_report(report: Report, folder: Path, sizes: Plan) -> None:
     from ..planning import size_text
 
@@ -41,7 +47,7 @@ def data_report(report: Report, folder: Path, sizes: Plan) -> None:
         {
             "prepared": folder,
             "rows read": f"{report.rows_read:,}",
-            "dropped": "; ".join(f"{count:,} with {reason}" for reason, count in report.dropped.items()) or "none",
+            "dropped": _dropped(report),
             "events": f"{report.events:,}, of which {report.training_events:,} train",
             "ids": f"{report.users:,} users, {report.items:,} items",
             "requests": ", ".join(f"{count:,} {split}" for split, count in counts.items() if split != "logged"),
@@ -55,10 +61,39 @@ def data_report(report: Report, folder: Path, sizes: Plan) -> None:
         print(note)
 
 
+def table_report(report: Report, folder: Path, schema: Schema) -> None:
+    sizes = {fitted.feature.name: f"{fitted.size - 1:,}" for fitted in schema.fitted}
+    uses = {schema.time: "time, of the event", schema.group: "group"}
+    _table(
+        ["column", "role", "values"],
+        [[c.name, uses.get(c.name, c.role), sizes.get(c.name, "")] for c in schema.columns],
+    )
+    counts = ", ".join(f"{count:,} {split}" for split, count in report.requests.items() if split != "logged")
+    _facts(
+        {
+            "prepared": folder,
+            "rows read": f"{report.rows_read:,}",
+            "dropped": _dropped(report),
+            "label": f"{schema.target.column}, {schema.target.task}, with a training mean of {schema.target.mean:.4g}",
+            "split": f"{schema.split}: {counts} {'groups' if schema.group else 'rows'}",
+        }
+    )
+    print("Change a role with --roles NAME:ROLE.", *report.notes, sep="\n")
+
+
+def features(found: FeatureList, folder: Path) -> None:
+    _table(
+        ["feature", "validation gain"], [[f.name, "" if f.gain is None else f"{f.gain:+.4f}"] for f in found.features]
+    )
+    print(f"{len(found.features)} features are in {folder}, and listed in {folder / LIST_FILE}.")
+
+
 def training_summary(metrics: Mapping[str, Any]) -> None:
     for stage in ("base", "adapter"):
         if (best := metrics.get(stage)) and best["checkpoint"]:
-            score = f", validation GAUC {best['validation']['gauc']:.4f}" if best["validation"] else ""
+            score = "".join(
+                f", validation {title_of(n)} {value:.4f}" for n, value in list(best["validation"].items())[:1]
+            )
             print(f"Best {stage}: {best['checkpoint']}{score}")
     if "adapter" in metrics and not metrics["adapter_helped"]:
         print("The adapter did not beat the base model on validation, so the run keeps the identity adapter.")
@@ -70,18 +105,9 @@ def evaluation(result: Evaluation) -> None:
     }
     print(f"{result.requests:,} requests ({result.on})" + f", {result.skipped:,} left out" * bool(result.skipped))
     rows = [[name, *(f"{estimate.mean:.4f}" for estimate in metrics.values())] for name, metrics in shown.items()]
-    _table(
-        [
-            "model",
-            *(
-                metric.replace("gauc", "GAUC").replace("ndcg", "NDCG").replace("mrr", "MRR")
-                for metric in next(iter(shown.values()))
-            ),
-        ],
-        rows,
-    )
-    if GAIN in result.systems:
-        print(f"The adapter's gain in GAUC: {result.systems[GAIN]['gauc']} (95%, paired)")
+    _table(["model", *map(title_of, next(iter(shown.values())))], rows)
+    for metric, gain in list(result.systems.get(GAIN, {}).items())[:1]:
+        print(f"The adapter's gain in {title_of(metric)}: {gain} (95%, paired)")
 
 
 def plan(result: Plan) -> None:
@@ -107,7 +133,8 @@ def status(result: Status) -> None:
         facts |= {
             "stage": result.stage,
             "progress": f"epoch {result.epoch:.2f}, step {result.step:,}{limit}",
-            "best GAUC": ", ".join(f"{stage} {gauc:.4f}" for stage, gauc in (result.best or {}).items()) or "none yet",
+            "best on validation": ", ".join(f"{stage} {gauc:.4f}" for stage, gauc in (result.best or {}).items())
+            or "none yet",
             "last checkpoint": result.last_checkpoint or "none yet",
         }
     _facts(facts | {f"job {job}": state for job, state in result.jobs.items()})

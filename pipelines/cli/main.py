@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import time
 import traceback
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -17,12 +18,14 @@ _WRONG_PATH = (PermissionError, FileNotFoundError, FileExistsError, NotADirector
 
 def run(arguments: Sequence[str]) -> int:
     """Run a command line and return its exit status."""
+    started = time.monotonic()
     try:
         with deferring_signals() if arguments[:1] == ["train"] else nullcontext():
             from . import commands
             from .parser import parse
 
             command = parse(arguments)
+            command.started = started
             return getattr(commands, command.command)(command) or 0
     except (QuorankError, TrainingFailed, Interrupted, OSError) as error:
         print(f"quorank: {error}", file=sys.stderr)

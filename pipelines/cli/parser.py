@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from ...data.errors import QuorankError, suggestion
 from ...data.prepare.settings import PrepareSettings
 from ...data.settings import TextFormat
+from ...data.table.features import KINDS
 from ...slurm.settings import Resources
 from ..settings import Cluster, Settings, checked, describe, load_settings
 
@@ -68,9 +69,16 @@ def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argum
         return sub
 
     command("demo", "Train and rank on a small synthetic log.").add_argument("--out", type=Path, metavar="DIR")
-    prepare = command("prepare", "Turn an interaction log into a data set.", "DATA")
+    prepare = command("prepare", "Turn an interaction log, or a wide table with --label, into a data set.", "DATA")
     prepare.add_argument("log", metavar="LOG", nargs="?", help="A file, folder, glob or URI. Optional with --append.")
     _add_options(prepare, PrepareSettings)
+
+    features = command("features", "Find features for a wide table.", "DATA2", data=Path)
+    source = features.add_mutually_exclusive_group(required=True)
+    source.add_argument("--budget", type=float, metavar="SECONDS", help="For the whole command.")
+    source.add_argument("--list", type=Path, metavar="FILE", help="Apply this feature list, and search for nothing.")
+    features.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS, help="What to look for. By default all.")
+    features.add_argument("--seed", type=int, default=0, help="For the samples and folds. [0]")
 
     train = command("train", "Start or resume a run.", "RUN", devices=True, data=Path)
     train.add_argument("--stage", choices=("base", "adapter"), help="Train only this stage.")
@@ -89,7 +97,14 @@ def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argum
     export = command("export", "Write a run's best model as a self-contained folder.", "MODEL", run=Path)
     export.add_argument("--onnx", action="store_true", help="Also write it as MODEL/model.onnx.")
 
-    rank = command("rank", "Rank a file of requests.", "FILE.parquet", devices=True, model=Path, requests=str)
+    rank = command(
+        "rank",
+        "Rank a file of requests, or score a wide table's rows.",
+        "FILE.parquet",
+        devices=True,
+        model=Path,
+        requests=str,
+    )
     rank.add_argument("--no-adapter", action="store_true", help="Score with the base model alone.")
     _add_options(rank, TextFormat)
 

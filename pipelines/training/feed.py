@@ -13,7 +13,7 @@ from ...data.collate import Hiding
 from ...data.hashing import key_of
 from ...data.pools import Pools
 from ...data.sampler import Sampler
-from ...data.stream import logged_stream, prefetch, training_stream
+from ...data.stream import prefetch, stored_stream, training_stream
 from ..building import collator_of
 from ..run import Run
 from ..settings import Stage
@@ -37,13 +37,13 @@ class Feed:
         self._world, self._data, self._seed = world, settings.data, key_of(settings.seed, stage)
         self._collator = collator_of(run)
         self.batch_size, history = run.batch_size(stage), settings.data.max_history
-        share, logged = (self.batch_size, self._seed, world.rank, world.ranks), run.split_of(stage) == "logged"
+        share, stored = (self.batch_size, self._seed, world.rank, world.ranks), run.stores_requests(stage)
         # FiLM makes each request's encoding its own, so only stage 1 shares sequences.
-        self._shared = causal and stage == "base" and not logged
-        if logged:
-            self._stream = logged_stream(data, history, *share)
+        self._shared = causal and stage == "base" and not stored
+        if stored:
+            self._stream = stored_stream(data, history, settings.data.sample, *share)
         else:
-            order = EventOrder(history, self._shared, settings.targets_per_user(stage))
+            order = EventOrder(history, self._shared, settings.targets_per_user(stage), settings.data.sample)
             sampler = Sampler(Pools.read(data.folder / "pools"), settings.data.negatives)
             self._stream = training_stream(data, order, sampler, *share)
         self.steps_per_epoch = self._stream.steps_per_epoch

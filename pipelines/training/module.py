@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...data.hashing import key_of
-from ...modules.model import RankingModel, summed_loss
+from ...modules.base_model import Model
 from ..checkpoints import State
 from ..progress import StageProgress
 from ..run import Run
@@ -15,9 +15,11 @@ from ..settings import Stage
 from ..world import World
 from .feed import Step
 
+_MOST_STEPS_UNVALIDATED = 10_000
+
 
 class StageModule(pl.LightningModule):
-    def __init__(self, model: RankingModel, stage: Stage, run: Run, progress: StageProgress, world: World) -> None:
+    def __init__(self, model: Model, stage: Stage, run: Run, progress: StageProgress, world: World) -> None:
         super().__init__()
         self.model, self.progress, self.world = model, progress, world
         self.stage: Stage = stage
@@ -46,6 +48,10 @@ class StageModule(pl.LightningModule):
     def learning_rate(self) -> float:
         return self._adam.param_groups[0]["lr"]
 
+    @property
+    def validation_interval(self) -> int:
+        return self.stage_settings.validate_every_steps or min(self.progress.steps_per_epoch, _MOST_STEPS_UNVALIDATED)
+
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self._adam
 
@@ -58,13 +64,15 @@ class StageModule(pl.LightningModule):
         seed = key_of(self.settings.seed, self.stage, self.progress.step, self.world.rank)
         (torch.cuda.manual_seed if self.world.device.type == "cuda" else torch.default_generator.manual_seed)(seed)
         factor = self.stage_settings.decay**self.progress.decays
+        if self.stage_settings.average != "none":
+            factor *= 1 - 0.95 * (self.progress.step % self.validation_interval) / self.validation_interval
         self._adam.param_groups[0]["lr"] = factor * self._rates[0]
         self.model.tables.set_learning_rate(factor * self._rates[1])
 
     def training_step(self, step: Step) -> Tensor:
         if step.following is not None:
             self.model.tables.expect({name: lookup.rows for name, lookup in step.following.lookups.items()})
-        loss = summed_loss(self.model(step.batch), step.batch, self.settings.model.loss)
+        loss = self.model.summed_loss(step.batch)
         # DDP and TorchRec both average over ranks, so this makes the gradient that of the global mean.
         return loss * (self.world.ranks / step.global_size)
 

@@ -21,9 +21,11 @@ from ..callbacks.supervisor import Supervisor
 from ..checkpoints import Checkpoints, load
 from ..planning import TablePlan, table_plans
 from ..progress import Progress, StageProgress
+from ..results import headline
 from ..run import Run
-from ..settings import Stage
+from ..settings import Stage, Watch
 from ..world import World
+from .averaging import combine_snapshots
 from .feed import Feed
 from .module import StageModule
 from .strategy import TorchRecStrategy
@@ -32,7 +34,9 @@ from .tracker import Tracker
 logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
 
 
-def train_stages(world: World, folder: Path, stages: Sequence[Stage], profile: bool = False) -> Progress:
+def train_stages(
+    world: World, folder: Path, stages: Sequence[Stage], profile: bool = False, watch: Watch | None = None
+) -> Progress:
     """Train whatever is left of `stages`, or until a signal asks for a stop."""
     run = Run.open(folder)
     checkpoints = Checkpoints(run.checkpoints, world, run.settings.checkpoint.keep)
@@ -49,7 +53,7 @@ def train_stages(world: World, folder: Path, stages: Sequence[Stage], profile: b
         schedule = _Schedule(run, world, progress, checkpoints, tracker)
         for stage in stages:
             if not progress.finished(stage):
-                schedule.train(stage, latest, profile)
+                schedule.train(stage, latest, profile, watch)
             if not progress.finished(stage):
                 break
         exit_code = 0
@@ -70,7 +74,7 @@ class _Schedule:
         self.run, self.world, self.progress, self.checkpoints, self.tracker = run, world, progress, checkpoints, tracker
         self.model = build_model(run, world)
 
-    def train(self, stage: Stage, latest: Path | None, profile: bool) -> None:
+    def train(self, stage: Stage, latest: Path | None, profile: bool, watch: Watch | None) -> None:
         run, world, model = self.run, self.world, self.model
         resuming = stage in self.progress.stages
         if not resuming:
@@ -85,7 +89,7 @@ class _Schedule:
             load(latest, module.training_state(), world)
             world.say(f"Resuming the {stage} stage at step {progress.step:,}, from {latest.name}")
 
-        feed = Feed(run, world, stage, isinstance(model.network.encoder, CausalEncoder))
+        feed = Feed(run, world, stage, isinstance(getattr(model.network, "encoder", None), CausalEncoder))
         progress.steps_per_epoch = max(feed.steps_per_epoch, 1)
         limit = min(settings.max_epochs * feed.steps_per_epoch, settings.max_steps or 2**62)
         if replay := (run.manifest.replay or {}).get(stage):
@@ -93,10 +97,10 @@ class _Schedule:
             progress.decayed_at = [round(epoch * feed.steps_per_epoch) for epoch in replay.decays]
         progress.max_steps = limit
         meter = Meter(world)
-        supervisor = Supervisor(run, module, self.progress, meter, self.checkpoints, self.tracker)
-        if limit == 0:
+        supervisor = Supervisor(run, module, self.progress, meter, self.checkpoints, self.tracker, watch)
+        if limit == 0 and not progress.ended:
             supervisor.accept_untrained()
-        else:
+        elif not progress.ended:
             world.say(
                 f"The {stage} stage has {feed.steps_per_epoch:,} steps an epoch, of up to {feed.batch_size:,} requests"
             )
@@ -108,13 +112,17 @@ class _Schedule:
                 warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
                 self._trainer(callbacks).fit(module, steps)
         self.checkpoints.wait()
+        if progress.ended and not progress.finished:
+            combine_snapshots(model, stage, progress, run, world)
+            supervisor.save()
+            self.checkpoints.wait()
 
     def _begin(self, stage: Stage) -> None:
         progress = StageProgress()
         if base := self.progress.stages.get("base"):
             load(self.run.checkpoints / self.progress.best_checkpoints()["base"], self.model.named_state(), self.world)
             # A new adapter is the identity, so the base's score is the one to beat.
-            progress.best, progress.bar = base.best, base.best.get("gauc")
+            progress.best, progress.bar = base.best, headline(base.best) if base.best else None
         else:
             load_earlier_weights(self.model, self.run, self.world)
         self.progress.stages[stage] = progress

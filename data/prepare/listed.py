@@ -1,0 +1,53 @@
+"""A log's side features from a feature list: buckets and crosses of the item file's columns, or of the user file's."""
+
+from collections.abc import Mapping
+
+import pyarrow as pa
+
+from ..errors import QuorankError
+from ..fields import Owner, numbers_of
+from ..hashing import key_of
+from ..table.computing import Computer
+from ..table.features import Feature as Listed
+from ..table.features import FeatureList
+from ..table.schema import Schema, Target
+from ..table.values import keys_of
+from .attributes import AttributeFile, Feature, FieldMaker, by_index
+
+
+def add_listed(
+    listed: FeatureList, files: Mapping[Owner, AttributeFile], maker: FieldMaker, edges: dict[str, list[float]]
+) -> list[str]:
+    """Edges that `edges` lacks are fitted and added. Returns lines for the report."""
+    notes = []
+    for feature in listed.features:
+        owners = [
+            owner
+            for owner, file in files.items()
+            if feature.columns <= {f.column for f in file.features if f.name in maker.catalogue.fields}
+        ]
+        if owners and not any(leaf.statistic or leaf.part for leaf in feature.leaves()):
+            notes.append(_add(feature, owners[0], files[owners[0]], maker, edges))
+        else:
+            notes.append(f"feature {feature.name} is not used: it is not made of one item or user file's features")
+    if notes and all("is not used" in note for note in notes):
+        raise QuorankError(f"no feature of the list fits this log: {notes[0]}")
+    return notes
+
+
+def _add(feature: Listed, owner: Owner, file: AttributeFile, maker: FieldMaker, edges: dict[str, list[float]]) -> str:
+    counts, indices = maker.catalogue.counts(owner), maker.catalogue.vocabulary(owner).encode(file.table["id"])
+    cells = {f.column: by_index(file.table[f.name], indices, len(counts)) for f in file.features}
+    numeric = {leaf.column for leaf in feature.leaves() if leaf.buckets}
+    schema = Schema(
+        columns=[], target=Target(column="", task="binary"), group=None, time=None, split="none", separator=""
+    )
+    schema.edges = edges
+    computer = Computer(
+        schema,
+        lambda name: numbers_of(cells[name], f"column {name!r}") if name in numeric else keys_of(cells[name], name),
+        counts > 0,
+    )
+    # Two names may differ only in marks that a field's name leaves out.
+    name = f"{feature.name} {key_of(feature.name) % 10_000}"
+    return maker.add(Feature(owner, name, "categorical"), pa.array(computer.keys(feature)), counts)

@@ -1,0 +1,1 @@
+"""Wide tables: a row of many columns and a label, with no history."""

@@ -1,0 +1,1 @@
+"""The search for features of a wide table."""

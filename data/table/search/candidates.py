@@ -1,0 +1,73 @@
+"""What a search may try."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from ..features import Feature, Statistic
+from ..schema import COLUMN_BUCKETS
+from .sample import Sample
+
+_GRANULARITIES = (4, 8, 64, 256)
+_DATE_WINDOWS = (10, 60, 600, 3600, 6 * 3600, 86_400, 7 * 86_400, 30 * 86_400, 365 * 86_400)
+_FEW_NUMERIC = 12
+
+
+def buckets(sample: Sample) -> list[Feature]:
+    return [Feature(column=name, buckets=n) for name in sample.schema.named("numeric") for n in _GRANULARITIES]
+
+
+def atoms(sample: Sample, found: Iterable[Feature]) -> list[Feature]:
+    """What crosses are made of. Numbers are cut coarsely, since a cross multiplies their values."""
+    schema = sample.schema
+    coarse = (4, 8) if len(schema.named("numeric")) <= _FEW_NUMERIC else (4,)
+    features = []
+    for feature in [*schema.column_features, *(feature for feature in found if feature.statistic)]:
+        if feature.buckets:
+            features += [feature.model_copy(update={"buckets": count, "gain": None}) for count in coarse]
+        elif feature.column not in schema.named("multi"):
+            features.append(feature)
+    # Two that split the rows alike would double the work, and a constant adds nothing.
+    unlike = {sample.keep(feature).ids.tobytes(): feature for feature in reversed(features)}
+    return [feature for feature in reversed(unlike.values()) if sample.keep(feature).size > 1]
+
+
+def crosses(parents: Iterable[Feature], parts: list[Feature]) -> list[Feature]:
+    """Each parent with one more part. A cross lists its parts in one order, so that it has one name."""
+    place, children = {part.name: number for number, part in enumerate(parts)}, set()
+    sources = [part.source for part in parts]
+    for parent in parents:
+        numbers = [place[leaf.name] for leaf in parent.leaves()]
+        used = {sources[number] for number in numbers}
+        children |= {tuple(sorted([*numbers, new])) for new in range(len(parts)) if sources[new] not in used}
+    return [Feature(cross=tuple(parts[number] for number in child)) for child in sorted(children)]
+
+
+def _windows(sample: Sample) -> list[float]:
+    """From one that spans some twenty rows, to a quarter of the sample."""
+    times = sample.column(str(sample.schema.time))[: sample.training]
+    span = float(times[-1] - times[0])
+    ladder = _DATE_WINDOWS if sample.schema.column(str(sample.schema.time)).dates else 4.0 ** np.arange(-10, 31)
+    return [float(window) for window in ladder if 4 * span / len(times) <= window <= span / 4]
+
+
+def statistics(sample: Sample) -> Iterator[list[Feature]]:
+    """First those of keys alone, then for each key those of the other columns."""
+    schema, windows = sample.schema, _windows(sample)
+    keys = schema.named("categorical")
+
+    def each_window(statistic: Statistic, by: str, column: str | None = None) -> list[Feature]:
+        return [Feature(statistic=statistic, by=by, column=column, window=w, buckets=COLUMN_BUCKETS) for w in windows]
+
+    simple: tuple[Statistic, ...] = ("count", "rate", "since_last")
+    yield [feature for by in keys for statistic in simple for feature in each_window(statistic, by)]
+    # A key of many values, such as a user or a card, is the likeliest to have a past that matters.
+    for by in sorted(keys, key=lambda name: -sample.keep(Feature(column=name)).size):
+        yield [
+            *(
+                f
+                for name in schema.named("numeric")
+                for f in each_window("sum", by, name) + each_window("mean", by, name)
+            ),
+            *(f for name in keys if name != by for f in each_window("distinct", by, name)),
+        ]

@@ -1,0 +1,127 @@
+"""Greedy selection: candidates race on growing samples, and a winner stays if a refit confirms it."""
+
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+
+from ...statistics import auc
+from ..features import Feature, FeatureList
+from . import candidates
+from .linear import FoldModel
+from .sample import Sample
+
+_SWEEPS = 10
+_ROWS_A_ROUND, _LEAST_ROWS = 20_000_000, 4000
+_FINALISTS, _MOST_REFUSALS = 24, 3
+_BEAM, _DEEP_BACKTRACKS = 48, 4
+_MOST_FEATURES = 100
+
+
+class Search:
+    def __init__(self, sample: Sample, spent: Callable[[], float]) -> None:
+        """`spent` gives the share of the budget that is gone. At 1 the search ends with what it has."""
+        self._sample, self._spent, target = sample, spent, sample.schema.target
+        self.found = list(sample.schema.listed.features)
+        own = [f for f in sample.schema.column_features if f.column not in sample.schema.named("multi")]
+        binary = target.task == "binary"
+        labels = sample.labels if binary else (sample.labels - target.mean) / target.std
+        coded = list(map(sample.keep, [*own, *self.found]))
+        self.model = FoldModel(labels, sample.folds, binary, coded, sample.schema.listed.l2 or 4.0).refitted(_SWEEPS)
+        self._settle()
+        self._start = self._score = self._validation_score()
+        self._promises: dict[Feature, float] = {}
+
+    def _validation_score(self) -> float | None:
+        """AUC, or R2."""
+        scores, labels = self.model.validation_scores(), self.model.labels[self.model.training :]
+        if len(labels) < 2 or not labels.var():
+            return None
+        return (
+            auc(scores, labels)[0] if self.model.binary else 1 - float(((scores - labels) ** 2).mean() / labels.var())
+        )
+
+    def _settle(self) -> None:
+        """Walk the penalty while that helps. A candidate must beat the model after as many more sweeps as it gets."""
+        self._control = self.model.refitted(_SWEEPS)
+        for factor in (0.5, 2.0):
+            while self._spent() < 1 and 0.1 < factor * self._control.l2 < 300:
+                self.model, other = self._control, self._control.refitted(_SWEEPS, l2=factor * self._control.l2)
+                self._control = self.model.refitted(_SWEEPS)
+                if other.losses().sum() >= self._control.losses().sum():
+                    break
+                self.model, self._control = other, other.refitted(_SWEEPS)
+
+    def _promise(self, feature: Feature, rows: int) -> float:
+        promise = self.model.promise(self._sample.coded(feature, rows))
+        self._promises[feature] = promise
+        return promise
+
+    def _race(self, runners: Sequence[Feature], until: float) -> list[Feature]:
+        """Drop the worse half and double the rows, until the best few have run on all of them."""
+        taken, everything = {feature.name for feature in self.found}, self._sample.training
+        runners = [runner for runner in runners if runner.name not in taken]
+        cost = sum(10 if runner.statistic else 1 for runner in runners)
+        rows = min(max(_ROWS_A_ROUND // max(cost, 1), _LEAST_ROWS), everything)
+        while True:
+            promises = {runner: self._promise(runner, rows) for runner in runners if self._spent() < until}
+            runners = sorted(promises, key=promises.__getitem__, reverse=True) or runners[:_FINALISTS]
+            if rows == everything or not promises:
+                return runners[:_FINALISTS]
+            runners, rows = runners[: max(len(runners) // 2, _FINALISTS)], min(2 * rows, everything)
+
+    def _select(self, runners: Sequence[Feature], sigmas: float = 1.5, until: float = 1.0) -> list[Feature]:
+        """Keep those whose refit lowers the held-out loss by `sigmas` standard errors. Return them."""
+        finalists, kept, refusals = self._race(runners, until), [], 0
+        while finalists and refusals < _MOST_REFUSALS and self._spent() < 1 and len(self.found) < _MOST_FEATURES:
+            if not refusals:
+                finalists.sort(key=lambda feature: -self._promise(feature, self._sample.training))
+            if self._promises[best := finalists.pop(0)] < sigmas**2 / 2:
+                break
+            trial = self.model.refitted(_SWEEPS, self._sample.coded(best, len(self._sample.labels)))
+            falls = self._control.losses() - trial.losses()
+            if falls.sum() <= sigmas * np.linalg.norm(falls):
+                refusals += 1
+                continue
+            self.model, self._control, refusals = trial, trial.refitted(_SWEEPS), 0
+            before, self._score = self._score, self._validation_score()
+            gain = None if before is None or self._score is None else round(self._score - before, 5)
+            self.found.append(best.model_copy(update={"gain": gain}))
+            kept.append(best)
+        if kept:
+            self._settle()
+        return kept
+
+    def _cross(self) -> None:
+        """A beam search that grows what it kept. When that stalls it backtracks, to the best crosses not yet grown."""
+        parts = candidates.atoms(self._sample, self.found)
+        grown: set[Feature] = set()
+        kept, beam, backtracks = [], parts, 0
+        while beam and self._spent() < 1 and len(self.found) < _MOST_FEATURES:
+            grown.update(beam)
+            if new := self._select(candidates.crosses(beam, parts)):
+                kept += new
+                beam, backtracks = [*parts, *kept], 0
+                continue
+            waiting = sorted(
+                (f for f in self._promises if f.cross and f not in grown), key=lambda f: -self._promises[f]
+            )
+            backtracks += 1
+            # Three columns can matter though no two of them do, so every pair gets its turn.
+            beam = [f for f in waiting if backtracks <= _DEEP_BACKTRACKS or len(f.cross) == 2][:_BEAM]
+
+    def run(self, kinds: Collection[str]) -> FeatureList:
+        if "buckets" in kinds:
+            # There are few of these, so chance has little to choose from.
+            while self._select(candidates.buckets(self._sample), sigmas=1.0, until=0.3) and self._spent() < 0.3:
+                pass
+        if "temporal" in kinds and self._sample.timed:
+            until = 0.6 if "crosses" in kinds else 0.9
+            for group in candidates.statistics(self._sample):
+                if self._spent() < until:
+                    self._select(group, until=until)
+        if "crosses" in kinds:
+            self._cross()
+        worse = self._start is not None and self._score is not None and self._score < self._start
+        return FeatureList(
+            l2=self.model.l2, features=self._sample.schema.listed.features if worse else tuple(self.found)
+        )

@@ -1,0 +1,51 @@
+"""End a stage by combining its best snapshots: one model of their mean weights, or an ensemble of them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...modules.base_model import Model
+from ...modules.embeddings.tables import held_rows
+from ..building import loaded_model
+from ..checkpoints import load
+from ..progress import StageProgress, checkpoint_name
+from ..results import headline
+from ..run import Run
+from ..scoring import validate
+from ..settings import Stage
+from ..world import World
+
+
+def load_mean(model: Model, checkpoints: Sequence[Path], world: World) -> None:
+    """Each rank averages what it holds, in host memory. A weight that never moved stays the same bit for bit."""
+    state = model.named_state()
+    held = [part.detach() for tensor in state.values() for _, part in held_rows(tensor)]
+    means = []
+    for count, checkpoint in enumerate(checkpoints, 1):
+        load(checkpoint, state, world)
+        means = means or [part.to("cpu", copy=True) for part in held]
+        for mean, part in zip(means, held, strict=True):
+            if mean.is_floating_point():
+                mean += (part.cpu() - mean) / count
+    for mean, part in zip(means, held, strict=True):
+        part.copy_(mean)
+
+
+def combine_snapshots(model: Model, stage: Stage, progress: StageProgress, run: Run, world: World) -> None:
+    """The combination counts as one more step, and is kept only if it validates better than any single snapshot."""
+    steps, weights = sorted(progress.snapshots), run.settings.of(stage).average == "weights"
+    names = [checkpoint_name(stage, step) for step in steps]
+    progress.step, progress.finished = progress.step + 1, True
+    if len(steps) > 1:
+        if weights:
+            load_mean(model, [run.checkpoints / name for name in names], world)
+        metrics = validate([model] if weights else [loaded_model(run, world, name) for name in names], run, world)
+        kept = not metrics or headline(metrics) > headline(progress.best)
+        if kept:
+            progress.best, progress.ensemble = metrics, [] if weights else steps
+            progress.best_step = progress.step if weights else progress.best_step or steps[-1]
+        score = f" validates at {headline(metrics):.4f}, and" if metrics else ""
+        world.say(
+            f"The {'mean' if weights else 'ensemble'} of {len(steps)} snapshots{score} is {'not ' * (not kept)}kept"
+        )
+        progress.combined = kept
+    progress.snapshots = {}
