@@ -1,4 +1,4 @@
-"""A synthetic log with structure to learn, for the demo, tests and benchmarks."""
+"""A synthetic log and table with structure to learn, for the demo, tests and benchmarks."""
 
 from pathlib import Path
 
@@ -41,3 +41,26 @@ def write_synthetic_log(
     ids = np.arange(items)
     pq.write_table(pa.table({"item_id": ids, "categories": names.take(ids % topics % _CATEGORIES)}), item_file)
     return log, item_file
+
+
+def write_synthetic_table(path: Path, rows: int, noise: int = 30, seed: int = 0) -> Path:
+    """Write a table whose label depends on two things that no column or pair of columns shows.
+
+    One is the parity of `a`, `b` and `c`. The other is how often the row's `card` was seen in the hour before.
+    Half of the `noise` columns are numeric.
+    """
+    rng = np.random.default_rng(seed)
+    bits, seconds = rng.integers(0, 2, (3, rows)), np.sort(rng.integers(0, 30 * rows, rows))
+    card = rng.integers(0, 60, rows)
+    moment = card * 10**12 + seconds
+    recent = np.diff(np.sort(moment).searchsorted([moment - 3600, moment]), axis=0)[0]
+    logits = 1.6 * (bits.sum(0) % 2) + 0.6 * (recent - 2) - 1.6
+    columns = {"timestamp": 1_700_000_000 + seconds, "card": np.char.add("card-", card.astype(str))}
+    columns |= {name: np.array(["off", "on"])[values] for name, values in zip("abc", bits, strict=True)}
+    for place in range(noise):
+        values = (
+            rng.lognormal(size=rows) if place % 2 else np.char.add("v", rng.integers(0, 3 + place, rows).astype(str))
+        )
+        columns[f"noise{place}"] = values
+    pq.write_table(pa.table(columns | {"label": rng.random(rows) < 1 / (1 + np.exp(-logits))}), path)
+    return path

@@ -80,7 +80,7 @@ class TableModelSettings(Section):
     """How a numeric column is read. auto is buckets for the linear model, and both for the network."""
     l2: Literal["auto"] | Annotated[float, Field(ge=0)] = "auto"
     """Penalty on linear weights, against the loss summed over rows. auto is the feature list's, or 3."""
-    deep_l2: float = Field(default=3.0, ge=0)
+    deep_l2: float = Field(default=2.0, ge=0)
     """The same for the network's embeddings."""
     supernet: bool = False
     """Drop operations and narrow fields at random in each step, so that any part of the network can be judged."""

@@ -38,6 +38,8 @@ class TableNetwork(nn.Module):
         ]
         target, self._dim = schema.target, settings.dim
         prior = math.log(target.mean / (1 - target.mean)) if target.task == "binary" else 0.0
+        # Adagrad's steps ignore a gradient's size, so weights that should be small need a small unit.
+        self.unit = schema.l2**-0.5
         self.bias = nn.Parameter(torch.tensor(prior))
         self.slopes = nn.Parameter(torch.zeros(len(schema.knots))) if settings.reads_numbers else None
         self.head = Fusion(settings) if self._deep else None
@@ -50,15 +52,15 @@ class TableNetwork(nn.Module):
             pairs = [
                 (n, sources.index(s)) for n, s in enumerate(schema.knots) if s in sources and settings.reads_numbers
             ]
-            self.numeric = nn.Buffer(torch.tensor(pairs, dtype=torch.long).view(-1, 2).T.clone(), persistent=False)
-            self.directions = nn.Parameter(0.1 * torch.randn(len(pairs), settings.dim))
+            self.numeric = nn.Buffer(torch.tensor(pairs, dtype=torch.long).view(-1, 2), persistent=False)
+            self.directions = nn.Parameter(0.3 * torch.randn(len(pairs), settings.dim))
             self.interactions = Interactions(len(sources), settings)
 
     def linear(self, vectors: Mapping[str, Tensor], numbers: Tensor) -> Tensor:
-        """[R]. A value's weight is the mean of its row, since a sharded table's rows are at least 4 wide."""
+        """[R]. A value's weight is the sum of its row, since a sharded table's rows are at least 4 wide."""
         total = self.bias.expand(len(numbers)) if self.slopes is None else self.bias + numbers @ self.slopes
         for name, fields in self._linear.items():
-            total = total + vectors[name].view(len(numbers), 4 * fields).sum(1) / 4
+            total = total + self.unit * vectors[name].view(len(numbers), 4 * fields).sum(1)
         return total
 
     def deep(self, vectors: Mapping[str, Tensor], numbers: Tensor, structure: Structure | None) -> Tensor:
@@ -69,7 +71,7 @@ class TableNetwork(nn.Module):
             groups.append(torch.einsum("rfw,fwd->rfd", x, self.widen[name]) if name in self.widen else x)
         x = torch.cat(groups, 1) if len(groups) > 1 else groups[0]
         if len(self.directions):
-            x = x.index_add(1, self.numeric[1], (numbers[:, self.numeric[0], None] * self.directions).to(x.dtype))
+            x = x.index_add(1, self.numeric[:, 1], (numbers[:, self.numeric[:, 0], None] * self.directions).to(x.dtype))
         if structure is None:
             return self.interactions(x)
         kept = torch.arange(self._dim) < structure.widths[:, None]
@@ -85,7 +87,7 @@ class TableModel(Model):
         self.settings, self.target = settings, schema.target
         self.structure: Structure | None = None
         """What a super-network is to be judged as. By default it is whole."""
-        self._l2 = (schema.listed.l2 or 3.0) if settings.l2 == "auto" else settings.l2
+        self._l2 = schema.l2 if settings.l2 == "auto" else settings.l2
         self._linear = {layout.name for layout in layouts if layout.linear}
 
     def adapted_shapes(self) -> tuple[int, dict[str, tuple[int, ...]]]:
@@ -129,7 +131,7 @@ class TableModel(Model):
             losses = (scores - ((batch.labels - self.target.mean) / self.target.std).float()).square() / 8
         loss = (losses * batch.mask).sum()
         for name, vector in vectors.items():
-            strength = self._l2 / 4 if name in self._linear else self.settings.deep_l2
+            strength = 4 * self._l2 * self.network.unit**2 if name in self._linear else self.settings.deep_l2
             if vector.requires_grad and strength and batch.rarity:
                 loss = loss + strength / 2 * (vector.square().sum(1) * batch.rarity[name]).sum()
         return loss

@@ -16,6 +16,7 @@ from ..data.table.prepare import rewrite_table
 from ..data.table.search.sample import Sample
 from ..data.table.search.search import Search
 from ..slurm.signals import deferring_signals, received_signals
+from .pages import PLOT_STYLE
 
 PLOT = "features.svg"
 _CELLS_A_SECOND, _LEAST_ROWS = 100_000, 20_000
@@ -64,10 +65,11 @@ def apply_features(data: str | Path, out: str | Path, features: str | Path | Fea
 
 
 def _plot(found: FeatureList, metric: str, path: Path) -> None:
-    with rc_context({"svg.fonttype": "none", "text.parse_math": False}):
-        axes = Figure((6, 1 + 0.25 * len(found.features))).subplots()
+    with rc_context(PLOT_STYLE):
+        figure = Figure((6, 1 + 0.25 * len(found.features)))
+        axes = figure.subplots()
         axes.barh(range(len(found.features)), [feature.gain or 0 for feature in found.features], color="#2166ac")
         axes.set_yticks(range(len(found.features)), [feature.name for feature in found.features])
         axes.set(xlabel=f"gain in validation {metric} over the features above", ylim=(len(found.features), -1))
         axes.axvline(0, color="black", linewidth=0.8)
-        axes.figure.savefig(path, bbox_inches="tight", metadata={"Date": None})  # pyright: ignore[reportAttributeAccessIssue]
+        figure.savefig(path, bbox_inches="tight", metadata={"Date": None})

@@ -4,8 +4,6 @@ import os
 import pickle
 import pkgutil
 import signal
-import subprocess
-import sys
 import tempfile
 import time
 from contextlib import ExitStack
@@ -14,7 +12,8 @@ from typing import Any
 
 from ..data.errors import QuorankError, TrainingFailed
 from ..slurm.environment import Place, external_place
-from ..slurm.signals import STOP_SIGNALS, received_signals, signals_deferred
+from ..slurm.signals import received_signals, signals_deferred
+from .processes import start_child
 from .settings import TrainerSettings
 
 MAX_LOCAL_RANKS = 256
@@ -57,24 +56,10 @@ def call_as(place: Place, function: str, arguments: tuple[Any, ...], trainer: Tr
 def _spawn(ranks: int, function: str, arguments: tuple[Any, ...], trainer: TrainerSettings) -> Any:
     defers = signals_deferred()
     with tempfile.TemporaryDirectory(prefix="quorank-") as name, ExitStack() as stack:
-        folder, children = Path(name), []
+        folder = Path(name)
         (folder / "job").write_bytes(pickle.dumps((function, arguments, trainer, defers)))
-        env = {
-            "GLOO_SOCKET_IFNAME": "lo",
-            "TORCH_CPP_LOG_LEVEL": "ERROR",
-            **os.environ,
-            "PYTHONPATH": os.pathsep.join(sys.path),
-        }
-        # Children inherit the blocked signals, and so survive one that comes before their handler is in place.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
-            for rank in range(ranks):
-                command = [sys.executable, "-P", "-m", f"{__package__}.child", name, str(rank), str(ranks)]
-                child = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, env=env, process_group=0))
-                stack.callback(child.kill)
-                children.append(child)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        env = {"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo")}
+        children = [start_child(stack, f"{__package__}.child", (name, rank, ranks), env) for rank in range(ranks)]
         forwarded = False
         while None in (codes := [child.poll() for child in children]) and not any(codes):
             if received_signals and not forwarded:

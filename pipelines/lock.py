@@ -47,3 +47,11 @@ def locked(folder: Path) -> Iterator[None]:
         file.write(f"process {os.getpid()} on {socket.gethostname()}" + (f" (SLURM job {job})" if job else ""))
         file.flush()
         yield
+
+
+@contextmanager
+def taking_turns(path: Path) -> Iterator[None]:
+    """Wait for the lock on a file."""
+    with path.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield

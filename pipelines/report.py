@@ -1,6 +1,5 @@
 """One self-contained HTML page for an evaluation."""
 
-import io
 from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
@@ -10,24 +9,10 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from .pages import PLOT_STYLE, page, svg, table
 from .results import ADAPTED, BASE, GAIN, NO_HISTORY, POPULARITY, Evaluation, Scores, title_of
 
 _COLOURS = {POPULARITY: "#8a8f98", BASE: "#2166ac", ADAPTED: "#d6604d", GAIN: "#1b7837", "adapter": "#d6604d"}
-_PLOT_STYLE: Any = {
-    "svg.fonttype": "none",
-    "text.parse_math": False,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-}
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; background: #fff; max-width: 62rem; margin: 2rem auto;
-       padding: 0 1rem }
-h2 { margin-top: 2.2rem } h2::first-letter { text-transform: uppercase } p { color: #57606a }
-svg { width: 100%; height: auto } div { overflow-x: auto }
-table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; font-size: 14px }
-th, td { text-align: right; padding: .3rem .6rem; border-bottom: 1px solid #d8dee4; white-space: nowrap }
-th:first-child, td:first-child { text-align: left }
-"""
 
 
 def render_report(name: str, result: Evaluation, history: Sequence[Mapping[str, Any]]) -> str:
@@ -36,12 +21,12 @@ def render_report(name: str, result: Evaluation, history: Sequence[Mapping[str, 
     of_log = POPULARITY in result.systems
     lacking = "both a positive and a negative" if of_log else "a label"
     skipped = f" {result.skipped:,} without {lacking} were left out." if result.skipped else ""
-    with rc_context(_PLOT_STYLE):
+    with rc_context(PLOT_STYLE):
         parts = [
             f"<h1>{escape(name)}</h1>",
             f"<p>{result.requests:,} requests of <b>{escape(result.on)}</b>.{skipped} {_verdict(result)} "
             "Intervals are 95%, over requests; they do not cover the variation between training runs.</p>",
-            _table(["", *metrics], overall),
+            table(["", *metrics], overall),
             f"<p>The rows{NO_HISTORY} are a control: the same models, shown the candidates alone. "
             "What the adapter gains there comes from recognising how the candidates were drawn.</p>"
             if of_log
@@ -50,9 +35,7 @@ def render_report(name: str, result: Evaluation, history: Sequence[Mapping[str, 
             _section("Under samplers that training never saw", result.samplers),
             "<h2>Learning curves</h2>" + _learning_curves(history, metrics[0]),
         ]
-    head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{escape(name)}</title>'
-    body = "\n".join(parts)
-    return f'<!doctype html>\n<html lang="en"><head>{head}<style>{_STYLE}</style></head><body>{body}</body></html>'
+    return page(name, parts)
 
 
 def _verdict(result: Evaluation) -> str:
@@ -60,19 +43,6 @@ def _verdict(result: Evaluation) -> str:
         return "" if ADAPTED in result.systems else "This run has no adapter that beat its base model on validation."
     metric, gain = next(iter(result.systems[GAIN].items()))
     return f"The adapter's gain in {title_of(metric)}, paired by request, is <b>{gain}</b>."
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    def row(tag: str, cells: Sequence[str]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-    return f"<div><table>{row('th', header)}{''.join(row('td', cells) for cells in rows)}</table></div>"
-
-
-def _svg(figure: Figure) -> str:
-    text = io.StringIO()
-    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    return text.getvalue()[text.getvalue().index("<svg") :]
 
 
 def _intervals(axes: Axes, slices: Mapping[str, Scores], systems: Sequence[str], title: str) -> None:
@@ -101,7 +71,7 @@ def _section(title: str, slices: Mapping[str, Scores]) -> str:
         [label, f"{s.requests:,}", *(str(s.systems[system]["gauc"]) for system in systems)]
         for label, s in slices.items()
     ]
-    return f"<h2>{escape(title)}</h2>{_svg(figure)}{_table(['GAUC', 'requests', *systems], rows)}"
+    return f"<h2>{escape(title)}</h2>{svg(figure)}{table(['GAUC', 'requests', *systems], rows)}"
 
 
 def _learning_curves(history: Sequence[Mapping[str, Any]], metric: str) -> str:
@@ -116,4 +86,4 @@ def _learning_curves(history: Sequence[Mapping[str, Any]], metric: str) -> str:
         axes.grid(alpha=0.3)
     if history:
         figure.legend(loc="outside left upper", frameon=False)
-    return _svg(figure)
+    return svg(figure)

@@ -23,6 +23,7 @@ from .warm_start import grow_fields
 
 SLURM_FOLDER = "slurm"
 """Job scripts and logs, which `submit` puts in the run folder before training makes the rest."""
+STUDY_FILE, STUDY_RUN = "study.json", "run"
 _MOST_CANDIDATES_A_STEP = 1 << 21
 
 
@@ -57,7 +58,10 @@ class Run:
 
     @classmethod
     def open(cls, folder: str | Path) -> "Run":
+        """A finished study stands for its best run."""
         folder = Path(folder).resolve()
+        if (folder / STUDY_FILE).exists() and not (folder := folder / STUDY_RUN).exists():
+            raise QuorankError(f"the study {folder.parent} is not finished; run its `quorank tune` command again")
         return cls(folder, RunManifest.read(folder), load_settings(folder / "config.yaml"))
 
     def write(self) -> None:

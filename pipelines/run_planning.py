@@ -18,9 +18,10 @@ from .warm_start import grow_fields
 _OPERATIONAL = ("checkpoint.", "wandb.", "data.workers", "trainer.")
 _LIMITS = (".max_epochs", ".max_steps", ".patience")
 _TABLE_DEFAULTS = {
-    "base.table_learning_rate": 0.3,
+    "base.learning_rate": 1e-3,
+    "base.table_learning_rate": 0.075,
     "embedding.threshold": 100_000,
-    "embedding.damping": 0.3,
+    "embedding.damping": 1.0,
     "data.hide_rare": 0.0,
 }
 _SHAPE = ("model.", "table.", "embedding.", "data.max_history")

@@ -16,6 +16,8 @@ from .exported import ExportManifest
 from .lock import lock_holder
 from .run import SLURM_FOLDER, Run
 from .run_planning import plan_run
+from .tuning.settings import SearchSettings
+from .tuning.study import Outcome, plan_study
 
 _OTHER_LOGS = Path("quorank-jobs")
 
@@ -23,8 +25,10 @@ _OTHER_LOGS = Path("quorank-jobs")
 def submit(arguments: Sequence[str], resources: Resources | None = None, dry_run: bool = False) -> list[Job]:
     """Queue `quorank ARGUMENTS`, such as ["train", "data", "--out", "run"]. A finished run queues nothing."""
     resources, arguments = resources or Resources(), list(arguments)
-    if not arguments or arguments[0] not in ("train", "prepare", "features", "evaluate", "rank", "selftest"):
-        raise QuorankError("after the -- give train, prepare, features, evaluate, rank or selftest, with its arguments")
+    if not arguments or arguments[0] not in ("train", "tune", "prepare", "features", "evaluate", "rank", "selftest"):
+        raise QuorankError(
+            "after the -- give train, tune, prepare, features, evaluate, rank or selftest, with its arguments"
+        )
     command = parse(arguments)
     for used in filter(None, [resources, resources.for_adapter() if command.command == "train" else None]):
         if getattr(command, "devices", None) not in (None, used.tasks_per_node):
@@ -34,6 +38,8 @@ def submit(arguments: Sequence[str], resources: Resources | None = None, dry_run
             )
     if command.command == "train":
         return _submit_training(command, arguments, resources, dry_run)
+    if command.command == "tune":
+        return _submit_study(command, arguments, resources, dry_run)
     logs = _OTHER_LOGS.resolve()
     if command.command == "prepare":
         from ..data.prepare.inputs import Inputs
@@ -61,6 +67,18 @@ def submit(arguments: Sequence[str], resources: Resources | None = None, dry_run
     if getattr(command, "requests", None):
         list_files(command.requests)
     return submit_chain([(resources, arguments)], logs, dry_run)
+
+
+def _submit_study(command: Namespace, arguments: list[str], resources: Resources, dry_run: bool) -> list[Job]:
+    """An array with a task for each worker."""
+    search, settings = options_of(SearchSettings, command), training_settings(command)
+    plan_study(command.data, command.out, command.budget, search, settings, command.workers)
+    if resources.nodes > 1 or resources.gpus_per_node > 1:
+        raise QuorankError("each trial runs on one device; give tune --workers N in place of more nodes or GPUs")
+    if (command.out / Outcome.FILE).exists():
+        return []
+    array = resources.model_copy(update={"sbatch": (f"--array=0-{(command.workers or 1) - 1}", *resources.sbatch)})
+    return submit_chain([(array, [*arguments, "--workers", "1"])], command.out.resolve() / SLURM_FOLDER, dry_run)
 
 
 def _submit_training(command: Namespace, arguments: list[str], resources: Resources, dry_run: bool) -> list[Job]:

@@ -22,7 +22,7 @@ def job_script(resources: Resources, arguments: Sequence[str], logs: Path) -> st
     """A script that runs `quorank ARGUMENTS` on every task, with the Python that runs now."""
     if "\\" in str(logs):
         raise QuorankError(f"SLURM cannot log to {logs}, because the path holds a backslash")
-    gpus, resumable = resources.gpus_per_node, arguments[0] == "train"
+    gpus, resumable = resources.gpus_per_node, arguments[0] in ("train", "tune")
     warning = min(resources.warning_seconds, max(seconds_in(resources.time) // 2, 1) if resources.time else 65_535)
     cpus = resources.cpus_per_task or (2 if gpus else None)
     options = {

@@ -11,10 +11,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+import yaml
 from helpers import QUORANK, assert_same_state, cli, curve, flags, held_out_requests, last_state, steps_done, wait_until
 from offline_wandb import attempts
 from slurm_cluster import Unavailable, slurm_cluster
 
+from quorank.pipelines.lock import lock_holder
 from quorank.pipelines.progress import damage, list_checkpoints
 from quorank.pipelines.rank import rank
 
@@ -205,3 +207,19 @@ def test_tasks_that_disagree_with_devices_are_refused(slurm, data, tmp_path, lay
     assert done.returncode == 2
     assert message in done.stderr
     assert not (tmp_path / "run").exists()
+
+
+def test_a_study_runs_as_an_array_and_outlives_a_killed_worker(slurm, data, tmp_path):
+    settings = {"adapter.max_epochs": 0, "base.max_epochs": 4, "wandb.mode": "offline"}
+    command = ["tune", data.folder, "--out", tmp_path, "--budget", 900, "--workers", 2, "--max-trials", 4]
+    (job,) = submit(slurm, CPU_NODES, *command, "--pruner", "none", *flags(settings))
+    holders = wait_until(
+        lambda: all(both := [lock_holder(tmp_path / f"trials/base-000{n}/fold-0") for n in (0, 1)]) and both
+    )
+    task = re.search(r"SLURM job (\S+)\)", holders[1])[1]
+    slurm.run("scancel", "--signal=KILL", "--full", task)
+    wait_until((tmp_path / "outcome.json").exists, 300)
+    assert json.loads((tmp_path / "outcome.json").read_text())["trials"] == {"finished": 4}
+    assert sorted(ended(slurm, f"{job}_{n}")["JobState"] == "COMPLETED" for n in (0, 1)) == [False, True]
+    config = yaml.safe_load((tmp_path / "trials/base-0003/fold-0/config.yaml").read_text())
+    assert config["wandb"]["group"] == tmp_path.name and attempts(tmp_path / "trials/base-0003/fold-0")

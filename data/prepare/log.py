@@ -15,7 +15,7 @@ from ..folders import checksums, publishing, require_unused
 from ..jagged import Jagged
 from ..pools import Pools
 from ..sampler import Sampler
-from ..table.prepare import prepare_table
+from ..table.prepare import prepare_table, rewrite_table
 from ..vocabulary import Vocabulary
 from .attributes import FieldMaker, by_index
 from .inputs import Inputs
@@ -46,7 +46,20 @@ def prepare(log: str | Path | None, out: str | Path, settings: PrepareSettings |
     require_unused(out)
     if is_table(settings):
         return prepare_table(log, out, settings, Dataset(settings.append) if settings.append else None)
-    inputs = Inputs(log, settings)
+    return _prepare_log(Inputs(log, settings), out)
+
+
+def prepare_fold(data: Dataset, out: Path, fold: int) -> None:
+    """The same data, validated on another part of its training split. Test rows stay test rows."""
+    if data.manifest.table:
+        with publishing(out) as draft:
+            rewrite_table(data, draft, fold=fold)
+    else:
+        _prepare_log(Inputs(None, PrepareSettings(append=data.folder)), out, fold)
+
+
+def _prepare_log(inputs: Inputs, out: Path, fold: int = 0) -> Report:
+    settings = inputs.settings
     with publishing(out) as draft:
         spill = settings.spill or draft.parent
         spill.mkdir(parents=True, exist_ok=True)
@@ -55,7 +68,7 @@ def prepare(log: str | Path | None, out: str | Path, settings: PrepareSettings |
                 tempfile.TemporaryDirectory(prefix=".quorank-spill-", dir=spill) as scratch,
                 connect(Path(scratch), settings.memory_limit) as db,
             ):
-                return _Preparation(inputs, db, draft).run()
+                return _Preparation(inputs, db, draft, fold).run()
         except duckdb.ConversionException as error:
             cause = str(error).splitlines()[0]
             raise QuorankError(f"a column's type differs between the files; save it alike in all: {cause}") from error
@@ -65,7 +78,8 @@ def prepare(log: str | Path | None, out: str | Path, settings: PrepareSettings |
 
 
 class _Preparation:
-    def __init__(self, inputs: Inputs, db: duckdb.DuckDBPyConnection, folder: Path) -> None:
+    def __init__(self, inputs: Inputs, db: duckdb.DuckDBPyConnection, folder: Path, fold: int) -> None:
+        self.fold = fold
         self.inputs, self.settings, self.db, self.folder = inputs, inputs.settings, db, folder
         self.catalogue = Catalogue(folder, [])
         self.earlier = inputs.earlier.catalogue if inputs.earlier else None
@@ -135,15 +149,23 @@ class _Preparation:
                 raise QuorankError("--validation-from must be earlier than --test-from")
             return cutoffs
         if settings.split == "time" or (settings.split == "auto" and self.inputs.logged):
-            return self.staging.time_quantiles(_HELD_OUT_FROM)
+            return self._fold_cutoffs() if self.fold else self.staging.time_quantiles(_HELD_OUT_FROM)
         return [] if settings.split == "none" else None
+
+    def _fold_cutoffs(self) -> list[float]:
+        """An eighth of the earlier data's training targets, counted from their end."""
+        assert self.inputs.earlier
+        parquet_view(self.db, "unfolded", self.inputs.earlier.folder / CLEAN_LOG)
+        targets = f"FROM unfolded WHERE split = {TRAIN}" + " AND request IS NOT NULL" * self.inputs.logged
+        levels = [1 - self.fold / 8, 1 - (self.fold - 1) / 8]
+        return self.db.sql(f"SELECT quantile_disc(time, {levels}) {targets}").fetchall()[0][0]
 
     def _write_clean_log(self) -> Splitter:
         """Write the sorted, split rows, one row group a block, and add the id fields."""
         staging, users, items = self.staging, self._number("user"), self._number("item")
         staging.join()
         item_counts, user_counts = (np.zeros(len(vocabulary.ids) + 1, np.int64) for vocabulary in (items, users))
-        splitter = Splitter(item_counts, user_counts, staging.dropped, self._cutoffs())
+        splitter = Splitter(item_counts, user_counts, staging.dropped, self._cutoffs(), self.fold)
         writer = None
         for block in filter(len, map(splitter, whole_users(staging.sorted_rows(), block_size(staging.rows)))):
             writer = writer or pq.ParquetWriter(

@@ -63,6 +63,8 @@ class Splitter:
     dropped: Counter[str]
     cutoffs: list[float] | None
     """The times at which validation and test begin. None holds out each user's last two targets."""
+    fold: int = 0
+    """Validate this many targets earlier. All that follows is then never used."""
     rows: int = 0
     events: int = 0
     users: int = 0
@@ -81,8 +83,10 @@ class Splitter:
         if self.cutoffs is not None:
             split = np.searchsorted(self.cutoffs, time, side="right")
         else:
-            split = _last_two(user, request == self.rows + np.arange(len(block)) if logged else event)
-        if "trained" in block.column_names:
+            split = _last_two(user, request == self.rows + np.arange(len(block)) if logged else event, self.fold)
+        if self.fold:
+            block = block.drop_columns("trained")
+        elif "trained" in block.column_names:
             # A run that starts from an earlier one must not be judged on what that one has learned.
             trained, lengths = offsets_of(np.asarray(block["trained"].fill_null(False))), run_lengths(user)
             known = np.repeat(trained[offsets_of(lengths)[1:]], lengths) > trained[:-1]
@@ -150,9 +154,12 @@ class Splitter:
         return block.take(kept).set_column(place, "request", pa.array(request, mask=request == EVENT))
 
 
-def _last_two(user: np.ndarray, opens_target: np.ndarray) -> np.ndarray:
+def _last_two(user: np.ndarray, opens_target: np.ndarray, earlier: int) -> np.ndarray:
     """From a user's last target but one on, rows are validation, and from the last on test, if there are three."""
     lengths, opened = run_lengths(user), offsets_of(opens_target)
     at_user = opened[offsets_of(lengths)]
     later_targets = np.repeat(at_user[1:], lengths) - opened[1:]
-    return np.where(np.repeat(np.diff(at_user), lengths) > TEST, np.maximum(TEST - later_targets, TRAIN), TRAIN)
+    targets = np.repeat(np.diff(at_user), lengths)
+    split = np.clip(TEST + earlier - later_targets, TRAIN, TEST)
+    too_few = np.where((targets > TEST) & (later_targets < 2), TEST, TRAIN)
+    return np.where(targets > TEST + earlier, split, too_few)

@@ -79,6 +79,11 @@ class Schema(BaseModel):
         ]
 
     @property
+    def l2(self) -> float:
+        """The penalty that suits a linear model of these features, as far as is known."""
+        return self.listed.l2 or 3.0
+
+    @property
     def temporal(self) -> list[Feature]:
         return [leaf for feature in self.listed.features for leaf in feature.leaves() if leaf.statistic]
 

@@ -50,7 +50,7 @@ class FieldLayout(BaseModel, frozen=True):
         sizes = self.partition.sizes
         names = {1: [""], 2: ["__quotient", "__remainder"]}.get(len(sizes), [f"__part{i}" for i in range(len(sizes))])
         dim = self.dim // len(sizes) if self.combine == "concat" else self.dim
-        std = _STD / 50 if self.linear else _STD
+        std = _STD / 200 if self.linear else _STD
         first = Table(self.name + names[0], sizes[0], dim, std=std)
         match self.combine:
             case "product":

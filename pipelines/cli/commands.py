@@ -12,6 +12,7 @@ from ...data.settings import TextFormat
 from ...slurm.environment import is_first_process
 from ...slurm.settings import Resources, read_profile
 from ..settings import Cluster
+from ..tuning.settings import SearchSettings
 from . import display
 from .parser import options_of, training_settings
 
@@ -71,6 +72,16 @@ def train(command: Namespace) -> None:
         display.training_summary(metrics)
 
 
+def tune(command: Namespace) -> None:
+    from ..tuning.tune import tune
+
+    search, settings = options_of(SearchSettings, command), training_settings(command)
+    spent = time.monotonic() - command.started
+    display.study(
+        tune(command.data, command.out, command.budget, search, settings, command.workers, spent), command.out
+    )
+
+
 def evaluate(command: Namespace) -> None:
     from ..evaluate import evaluate
 
@@ -80,7 +91,7 @@ def evaluate(command: Namespace) -> None:
         print(result.model_dump_json(indent=1))
     elif is_first_process():
         display.evaluation(result)
-        print(f"Slices, other samplers and learning curves: {command.report or command.run / 'report.html'}")
+        print(f"The full report: {command.report or command.run / 'report.html'}")
 
 
 def export(command: Namespace) -> None:

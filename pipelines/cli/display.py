@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ...data.table.schema import Schema
     from ..planning import Plan
     from ..status import Status
+    from ..tuning.study import Outcome
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -108,6 +109,20 @@ def evaluation(result: Evaluation) -> None:
     _table(["model", *map(title_of, next(iter(shown.values())))], rows)
     for metric, gain in list(result.systems.get(GAIN, {}).items())[:1]:
         print(f"The adapter's gain in {title_of(metric)}: {gain} (95%, paired)")
+
+
+def study(result: Outcome, folder: Path) -> None:
+    counts = ", ".join(f"{count} {state}" for state, count in result.trials.items())
+    _facts(
+        {
+            "trials": counts,
+            **result.chosen,
+            "validation": f"{result.best:.4f}; the defaults gave {result.defaults or 0:.4f}",
+        }
+    )
+    if result.test:
+        evaluation(result.test)
+    print(f"In {folder}: best.yaml, report.html, and the run, which `quorank export {folder}` takes.")
 
 
 def plan(result: Plan) -> None:

@@ -5,12 +5,13 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import cast
 
 from ...data.errors import QuorankError, TrainingFailed
 from ...slurm.signals import Interrupted, deferring_signals
+from ..processes import exit_now
 
 FAILED, USER_ERROR, RESUMABLE = 1, 2, 75
 _WRONG_PATH = (PermissionError, FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError)
@@ -19,14 +20,22 @@ _WRONG_PATH = (PermissionError, FileNotFoundError, FileExistsError, NotADirector
 def run(arguments: Sequence[str]) -> int:
     """Run a command line and return its exit status."""
     started = time.monotonic()
-    try:
-        with deferring_signals() if arguments[:1] == ["train"] else nullcontext():
+
+    def work() -> int | None:
+        with deferring_signals() if arguments[:1] in (["train"], ["tune"], ["features"]) else nullcontext():
             from . import commands
             from .parser import parse
 
             command = parse(arguments)
             command.started = started
-            return getattr(commands, command.command)(command) or 0
+            return getattr(commands, command.command)(command)
+
+    return status_of(work)
+
+
+def status_of(work: Callable[[], int | None]) -> int:
+    try:
+        return work() or 0
     except (QuorankError, TrainingFailed, Interrupted, OSError) as error:
         print(f"quorank: {error}", file=sys.stderr)
         if isinstance(error, Interrupted):
@@ -45,8 +54,5 @@ def main() -> None:
     cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
     status = run(sys.argv[1:])
     if "torch" in sys.modules:
-        # The interpreter's teardown takes a second with torch loaded, and may wait for a dead rank.
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(status)
+        exit_now(status)
     sys.exit(status)

@@ -14,9 +14,10 @@ from ...data.settings import TextFormat
 from ...data.table.features import KINDS
 from ...slurm.settings import Resources
 from ..settings import Cluster, Settings, checked, describe, load_settings
+from ..tuning.settings import SearchSettings
 
 M = TypeVar("M", bound=BaseModel)
-_REPEATED = ("sbatch", "setup", "where")
+_REPEATED = ("sbatch", "setup", "where", "warm_start")
 """Lists whose items may hold commas, so that each needs a flag of its own."""
 
 
@@ -87,6 +88,14 @@ def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argum
     train.add_argument("--profile", action="store_true", help="Write traces of ten steps into RUN/profile.")
     _add_settings(train)
 
+    tune = command("tune", "Find the best model within a budget.", "STUDY", data=Path)
+    tune.add_argument(
+        "--budget", type=float, required=True, metavar="SECONDS", help="Of wall-clock time, for all of it."
+    )
+    tune.add_argument("--workers", type=int, metavar="N", help="Trials at once. By default one for each GPU, or 1.")
+    _add_options(tune, SearchSettings)
+    _add_settings(tune)
+
     evaluate = command("evaluate", "Compare popularity, the base model and the adapted model.", devices=True, run=Path)
     evaluate.add_argument("--requests", metavar="FILE", help="Labelled requests, in place of a held-out split.")
     evaluate.add_argument("--split", choices=("validation", "test"), default="test")
@@ -134,7 +143,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         command.inner = inner
         if rest:
             command.sbatch = [*getattr(command, "sbatch", []), *rest]
-    elif command.command in ("train", "plan"):
+    elif command.command in ("train", "plan", "tune"):
         command.other_settings = _pairs(rest)
     elif rest:
         known = [flag for action in commands[command.command]._actions for flag in action.option_strings]

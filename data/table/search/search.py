@@ -1,6 +1,7 @@
 """Greedy selection: candidates race on growing samples, and a winner stays if a refit confirms it."""
 
 from collections.abc import Callable, Collection, Sequence
+from itertools import combinations
 
 import numpy as np
 
@@ -69,6 +70,15 @@ class Search:
                 return runners[:_FINALISTS]
             runners, rows = runners[: max(len(runners) // 2, _FINALISTS)], min(2 * rows, everything)
 
+    def _simplest(self, feature: Feature) -> Feature:
+        """Drop the parts of a cross that it does as well without."""
+        taken = {found.name for found in self.found}
+        for parts in combinations(feature.cross, len(feature.cross) - 1) if len(feature.cross) > 2 else ():
+            shorter = Feature(cross=parts)
+            if shorter.name not in taken and self._promise(shorter, self._sample.training) >= self._promises[feature]:
+                return self._simplest(shorter)
+        return feature
+
     def _select(self, runners: Sequence[Feature], sigmas: float = 1.5, until: float = 1.0) -> list[Feature]:
         """Keep those whose refit lowers the held-out loss by `sigmas` standard errors. Return them."""
         finalists, kept, refusals = self._race(runners, until), [], 0
@@ -77,6 +87,7 @@ class Search:
                 finalists.sort(key=lambda feature: -self._promise(feature, self._sample.training))
             if self._promises[best := finalists.pop(0)] < sigmas**2 / 2:
                 break
+            best = self._simplest(best)
             trial = self.model.refitted(_SWEEPS, self._sample.coded(best, len(self._sample.labels)))
             falls = self._control.losses() - trial.losses()
             if falls.sum() <= sigmas * np.linalg.norm(falls):
@@ -87,6 +98,7 @@ class Search:
             gain = None if before is None or self._score is None else round(self._score - before, 5)
             self.found.append(best.model_copy(update={"gain": gain}))
             kept.append(best)
+            finalists = [feature for feature in finalists if feature != best]
         if kept:
             self._settle()
         return kept

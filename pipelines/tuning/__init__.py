@@ -1,0 +1,1 @@
+"""`quorank tune`: the search for settings, on Optuna and the trainer."""

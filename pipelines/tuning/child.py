@@ -1,0 +1,20 @@
+"""The program of a worker that `tune` starts."""
+
+import sys
+from pathlib import Path
+
+from ...slurm.signals import deferring_signals
+from ..cli.main import status_of
+from ..processes import begin_as_child, exit_now
+
+
+def main(folder: Path, started: float, threads: int) -> None:
+    with deferring_signals():
+        begin_as_child()
+        from .worker import work
+
+        exit_now(status_of(lambda: work(folder, started, threads)))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3]))

@@ -1,0 +1,121 @@
+"""End a study: keep the winner's run and settings, read the test split once, and draw the report."""
+
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import optuna
+import yaml
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from optuna.trial import FrozenTrial, TrialState
+
+from ...data.folders import publishing, write_text
+from ..evaluate import evaluate
+from ..pages import PLOT_STYLE, page, svg, table
+from ..run import STUDY_RUN, Run
+from .ledger import Ledger
+from .study import Clock, Outcome, StudyManifest
+from .trials import fold_run
+
+_ENDINGS = {TrialState.COMPLETE: "finished", TrialState.PRUNED: "ended early", TrialState.FAIL: "failed"}
+
+
+def finish(
+    folder: Path, manifest: StudyManifest, ledgers: Sequence[Ledger], structure: dict[str, Any], clock: Clock
+) -> None:
+    """Every trial that can win has trained on all of the training split, so the winner needs no more training."""
+    winners = [(ledger, best) for ledger in ledgers if (best := ledger.best())]
+    chosen = {name: value for _, best in winners for name, value in best.params.items()}
+    chosen |= {} if winners[0][1].user_attrs.get("defaults") else structure
+    (ledger, best), run = winners[-1], folder / STUDY_RUN
+    if not run.exists():
+        with publishing(run) as draft:
+            source = fold_run(ledger.folder_of(best.number))
+            shutil.copytree(source, draft, ignore=shutil.ignore_patterns("wandb"), dirs_exist_ok=True)
+    write_text(folder / "best.yaml", yaml.safe_dump(manifest.fixed | chosen, sort_keys=False))
+    tested = Run.open(run).data.manifest.report.requests["test"] > 0
+    defaults = [t.value for t in ledgers[0].trials(TrialState.COMPLETE) if t.user_attrs.get("defaults")]
+    outcome = Outcome(
+        chosen=chosen,
+        best=best.value or 0.0,
+        defaults=defaults[0] if defaults else None,
+        trials=Counter(_ENDINGS[trial.state] for ledger in ledgers for trial in ledger.trials(*_ENDINGS)),
+        test=evaluate(run, devices=1) if tested else None,
+        seconds=0,
+        meta=manifest.meta,
+    )
+    write_text(folder / "report.html", _report(folder.name, outcome, ledgers))
+    outcome.model_copy(update={"seconds": clock.elapsed()}).write(folder)
+
+
+def _shown(value: Any) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else ", ".join(value) if isinstance(value, list) else str(value)
+
+
+def _score(trial: FrozenTrial) -> float | None:
+    """What a trial that ended early had reached."""
+    return trial.value if trial.state == TrialState.COMPLETE else max(trial.intermediate_values.values(), default=None)
+
+
+def _report(name: str, outcome: Outcome, ledgers: Sequence[Ledger]) -> str:
+    parts = [
+        f"<h1>{escape(name)}</h1>",
+        table(["setting", "best"], [[n, _shown(v)] for n, v in outcome.chosen.items()]),
+    ]
+    if test := outcome.test:
+        rows = [[system, *map(str, metrics.values())] for system, metrics in test.systems.items()]
+        parts += ["<h2>The winner on the test split</h2>", table(["", *next(iter(test.systems.values()))], rows)]
+    parts.append("<p>The scores below are on validation, and the best of many is flattered by chance.</p>")
+    for ledger in ledgers:
+        rows = [
+            [
+                str(trial.number + 1),
+                trial.user_attrs.get("cause", _ENDINGS[trial.state])[:200],
+                "" if (score := _score(trial)) is None else f"{score:.4f}",
+                *(_shown(trial.params.get(name, "")) for name in ledger.space),
+            ]
+            for trial in ledger.trials(*_ENDINGS)
+        ]
+        with rc_context(PLOT_STYLE):
+            plots = _plots(ledger)
+        parts += [f"<h2>Trials of the {ledger.stage}</h2>", plots, table(["trial", "", "score", *ledger.space], rows)]
+    return page(name, parts)
+
+
+def _plots(ledger: Ledger) -> str:
+    figure = Figure((10, 3.2), layout="constrained")
+    progress, size, importance = figure.subplots(1, 3)
+    for state, colour in ((TrialState.PRUNED, "#b8bdc4"), (TrialState.COMPLETE, "#2166ac")):
+        trials = [trial for trial in ledger.trials(state) if _score(trial) is not None]
+        trials.sort(key=lambda trial: trial.user_attrs["seconds"])
+        seconds, scores = [trial.user_attrs["seconds"] for trial in trials], np.array(list(map(_score, trials)), float)
+        progress.scatter(seconds, scores, 14, colour, label=_ENDINGS[state])
+        size.scatter([trial.user_attrs["parameters"] for trial in trials], scores, 14, colour)
+        if state == TrialState.COMPLETE:
+            progress.step(seconds, np.maximum.accumulate(scores), where="post", color=colour)
+    progress.set(title="Progress", xlabel="seconds", ylabel="validation score")
+    progress.legend(frameon=False)
+    size.set(title="Accuracy against size", xlabel="parameters in tables")
+    size.ticklabel_format(axis="x", style="sci", scilimits=(0, 4))
+    importance.set(title="Importance")
+    with suppress(ValueError):  # Too few trials to tell.
+        shares = optuna.importance.get_param_importances(
+            _all_scored(ledger), evaluator=optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.25)
+        )
+        importance.barh(list(shares)[::-1], list(shares.values())[::-1], color="#2166ac")
+    return svg(figure)
+
+
+def _all_scored(ledger: Ledger) -> optuna.Study:
+    """Most trials end early, and Optuna would leave those out."""
+    study = optuna.create_study(direction="maximize")
+    for trial in ledger.trials(TrialState.COMPLETE, TrialState.PRUNED):
+        if (score := _score(trial)) is not None and trial.params.keys() == ledger.space.keys():
+            study.add_trial(optuna.create_trial(params=trial.params, distributions=trial.distributions, value=score))
+    return study

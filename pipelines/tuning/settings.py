@@ -1,0 +1,27 @@
+"""The options of `quorank tune`. Imports neither torch nor Optuna."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, PositiveInt
+
+from ...data.settings import Section
+
+
+class SearchSettings(Section):
+    strategy: Literal["bayesian", "random", "grid", "evolutionary", "population"] = "bayesian"
+    """population is population-based training, where poor trials go on from a good one's weights."""
+    pruner: Literal["curve", "hyperband", "sample", "median", "none"] = "curve"
+    """How a trial ends early: by its extrapolated curve, by Hyperband over epochs or over the data, or by the median."""
+    folds: PositiveInt = Field(default=1, le=5)
+    """A challenger must lead the best trial on each of this many validation folds in turn."""
+    auto_dsn: bool = False
+    """First choose a table's operations and field widths in one weight-sharing network."""
+    space: Path | None = None
+    """A YAML file that changes the search space."""
+    warm_start: tuple[Path, ...] = ()
+    """An earlier study, or a folder of them. The best settings of the nearest are tried first. May be repeated."""
+    cold_start: bool = False
+    """Do not begin with the defaults."""
+    max_trials: PositiveInt = Field(default=10_000, le=100_000)
+    """Of each stage."""

@@ -1,0 +1,143 @@
+"""What may vary, and between which bounds."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from pydantic import Field, ValidationError, model_validator
+
+from ...data.errors import QuorankError
+from ...data.settings import Section, read_yaml
+from ..run import Run
+from ..settings import flatten, settings_from
+
+_GRID_POINTS = 3
+
+
+class Range(Section):
+    low: float
+    high: float
+    log: bool = False
+    integer: bool = False
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.low >= self.high or (self.log and self.low <= 0):
+            raise ValueError("low must be below high, and above 0 for log")
+        return self
+
+    def typed(self, value: float) -> float:
+        value = min(max(value, self.low), self.high)
+        return round(value) if self.integer else float(value)
+
+    @property
+    def grid(self) -> list[Any]:
+        points = (np.geomspace if self.log else np.linspace)(self.low, self.high, 2 * _GRID_POINTS + 1)[1::2]
+        return list(dict.fromkeys(map(self.typed, points)))
+
+
+class Choice(Section):
+    grid: list[str] = Field(min_length=1)
+    """As on a command line."""
+
+
+Space = dict[str, Range | Choice]
+
+
+def _log(low: float, high: float) -> Range:
+    return Range(low=low, high=high, log=True)
+
+
+def _one_of(*values: object) -> Choice:
+    return Choice(grid=list(map(str, values)))
+
+
+_LOG: Space = {
+    "model.encoder": _one_of("gru4rec", "sasrec", "hstu", "narm"),
+    "model.dim": _one_of(32, 64, 128),
+    "model.dropout": Range(low=0, high=0.6),
+    "embedding.combine": _one_of("auto", "sum"),
+    "embedding.group": _one_of(4, 8, 32),
+    "embedding.own_events": _one_of(5, 20, 100),
+    "data.hide_rare": _log(0.2, 10),
+    "base.learning_rate": _log(3e-4, 2e-2),
+    "base.table_learning_rate": _log(5e-3, 0.3),
+}
+_TABLE: Space = {
+    "table.model": _one_of("dsn", "linear"),
+    "table.dim": _one_of(8, 16, 32),
+    "table.operations": _one_of("mlp,cross", "mlp", "mlp,pairs", "cross"),
+    "table.dropout": Range(low=0, high=0.5),
+    "table.l2": _log(0.1, 100),
+    "table.deep_l2": _log(0.01, 30),
+    "embedding.damping": _log(0.03, 10),
+    "base.learning_rate": _log(2e-4, 2e-2),
+    "base.table_learning_rate": _log(0.01, 0.5),
+}
+_LARGE_TABLES: Space = {name: _LOG[name] for name in ("embedding.group", "embedding.own_events")}
+_ADAPTER: Space = {
+    "adapter.learning_rate": _log(3e-4, 2e-2),
+    "adapter.dim": _one_of(32, 64, 128),
+    "adapter.patches": _one_of("pool", "generated"),
+    "adapter.summary": _one_of("stochastic", "mean"),
+}
+
+
+def space_for(run: Run, fixed: Mapping[str, Any], file: Path | None) -> Space:
+    """The usual space for the run's data, less the settings that the user fixed, then changed by their file."""
+    space = dict(_TABLE if run.data.manifest.table else _LOG)
+    if any(layout.members and layout.compression > 1 for layout in run.manifest.layouts):
+        space |= _LARGE_TABLES
+    if "adapter" in run.settings.stages:
+        space = {name: values for name, values in space.items() if name != "table.model"} | _ADAPTER
+    space = {name: values for name, values in space.items() if name not in fixed}
+    for name, given in _entries(read_yaml(file) if file else {}).items():
+        if given in ("", "null"):
+            space.pop(name, None)
+            continue
+        if name in fixed:
+            raise QuorankError(f"{file} varies {name}, which is also given as a setting; leave one out")
+        try:
+            space[name] = Range(**given) if isinstance(given, Mapping) else Choice(grid=np.atleast_1d(given).tolist())
+        except (ValidationError, ValueError) as error:
+            raise QuorankError(
+                f"{file}: {name} must be a list of values, or low and high with log or integer"
+            ) from error
+        for value in space[name].grid:
+            settings_from({name: value})
+    return space
+
+
+def _entries(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Sections may be nested, or joined by dots."""
+    flat = {}
+    for name, value in nested.items():
+        is_section = isinstance(value, Mapping) and not {"low", "high"} & set(value)
+        flat |= _entries(value, f"{prefix}{name}.") if is_section else {prefix + name: value}
+    return flat
+
+
+def inside(space: Space, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the values that lie in the space, spelled as it spells them."""
+    kept = {}
+    for name in space.keys() & values.keys():
+        value, allowed = values[name], space[name]
+        if isinstance(allowed, Choice):
+            text = ",".join(value) if isinstance(value, list) else str(value)
+            if choice := next((choice for choice in allowed.grid if choice.lower() == text.lower()), None):
+                kept[name] = choice
+        elif isinstance(value, int | float) and allowed.low <= value <= allowed.high:
+            kept[name] = allowed.typed(value)
+    return kept
+
+
+def resolved(run: Run) -> dict[str, Any]:
+    """The run's settings, with numbers for those that were left to it."""
+    values = flatten(run.settings.model_dump(mode="json"))
+    for stage in run.settings.stages:
+        names = (f"{stage}.{name}" for name in ("learning_rate", "table_learning_rate", "batch_size"))
+        values |= dict(zip(names, (*run.learning_rates(stage), run.batch_size(stage)), strict=True))
+    if (schema := run.data.manifest.table) and values["table.l2"] == "auto":
+        values["table.l2"] = schema.l2
+    return values

@@ -1,0 +1,131 @@
+"""A study folder: what was asked for, how much time is gone, and what came out. Imports neither torch nor Optuna."""
+
+import math
+import os
+import socket
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+from ...data.errors import QuorankError
+from ...data.folders import Manifest, write_text
+from ..launch import MAX_LOCAL_RANKS
+from ..results import Evaluation
+from ..run import SLURM_FOLDER, STUDY_FILE
+from ..run_planning import plan_run
+from ..settings import Settings, flatten
+from .settings import SearchSettings
+from .space import Space, inside, resolved, space_for
+from .warm_start import meta_features, nearest_settings
+
+TURN = ".turn"
+"""Whoever holds its lock may change the study."""
+_MAY_CHANGE = ("wandb.", "trainer.", "checkpoint.", "data.workers")
+
+
+class StudyManifest(Manifest):
+    FILE = STUDY_FILE
+    DESCRIBES = "a study (make one with `quorank tune`)"
+
+    data: Path
+    fingerprint: str
+    budget: float
+    search: SearchSettings
+    fixed: dict[str, Any]
+    """The settings that the user gave."""
+    space: Space
+    defaults: dict[str, Any]
+    """Where in the space the default settings lie."""
+    hints: list[dict[str, Any]]
+    """From earlier studies."""
+    adapts: bool
+    meta: dict[str, float]
+
+
+class Outcome(Manifest):
+    FILE = "outcome.json"
+    DESCRIBES = "a finished study"
+
+    chosen: dict[str, Any]
+    """The winner's values in the search space."""
+    best: float
+    """Its validation score."""
+    defaults: float | None
+    trials: dict[str, int]
+    """By how they ended."""
+    seconds: float
+    test: Evaluation | None
+    meta: dict[str, float]
+
+
+def plan_study(
+    data: str | Path, out: Path, budget: float, search: SearchSettings, settings: Settings, workers: int | None
+) -> StudyManifest:
+    """Check a new study, or one to go on with. Writes nothing."""
+    if not 0 < budget < math.inf or not 0 <= (workers or 0) <= MAX_LOCAL_RANKS:
+        raise QuorankError(f"--budget must be a positive number of seconds, and --workers at most {MAX_LOCAL_RANKS}")
+    run, fixed = (
+        plan_run(data, out / "unplanned", settings),
+        flatten(settings.model_dump(mode="json", exclude_unset=True)),
+    )
+    if not run.data.manifest.report.requests["validation"]:
+        raise QuorankError(f"{data} has no validation split to compare trials on")
+    if search.auto_dsn and not (run.data.manifest.table and run.settings.table.model == "dsn"):
+        raise QuorankError("--auto-dsn is for a wide table and table.model dsn")
+    if search.strategy == "population" and (search.folds > 1 or search.auto_dsn):
+        raise QuorankError("a population shares weights, so it takes neither --folds nor --auto-dsn")
+    space, meta = space_for(run, fixed, search.space), meta_features(run.data)
+    if run.settings.adapter.schedule == "joint" or "adapter.schedule" in space:
+        raise QuorankError("a study trains its adapters on one base; set adapter.schedule to frozen or finetune")
+    if (out / STUDY_FILE).exists():
+        return _resumed(StudyManifest.read(out), run.manifest.fingerprint, search, fixed, out).model_copy(
+            update={"budget": budget, "data": run.data.folder}
+        )
+    if out.exists() and (not out.is_dir() or {path.name for path in out.glob("[!.]*")} - {SLURM_FOLDER, STUDY_FILE}):
+        raise QuorankError(f"{out} holds other files and is not a study; choose another --out")
+    return StudyManifest(
+        data=run.data.folder,
+        fingerprint=run.manifest.fingerprint,
+        budget=budget,
+        search=search,
+        fixed=fixed,
+        space=space,
+        defaults=inside(space, resolved(run)),
+        hints=[inside(space, values) for values in nearest_settings(search.warm_start, meta, Outcome)],
+        adapts="adapter" in run.settings.stages,
+        meta=meta,
+    )
+
+
+def _resumed(
+    earlier: StudyManifest, fingerprint: str, search: SearchSettings, fixed: dict[str, Any], out: Path
+) -> StudyManifest:
+    if earlier.fingerprint != fingerprint:
+        raise QuorankError(f"{out} was started on other data; tune into another --out")
+    before = earlier.search.model_dump() | earlier.fixed
+    for name, value in (search.model_dump(exclude_unset=True) | fixed).items():
+        if value != before.get(name) and not name.startswith(_MAY_CHANGE):
+            was = before.get(name, "its default")
+            raise QuorankError(f"{name} is {value}, but {out} was started with {was}; restore it, or use another --out")
+    return earlier.model_copy(update={"fixed": earlier.fixed | fixed})
+
+
+class Clock:
+    """The time during which any worker was at work. Time in a queue, or after a kill, costs no budget."""
+
+    def __init__(self, study: Path, started: float) -> None:
+        self._folder, self._started, self._read_at, self._elapsed = study / "clock", started, -math.inf, 0.0
+        self._own = self._folder / f"{socket.gethostname()}-{os.getpid()}-{uuid.uuid4().hex[:6]}"
+        self._pause = 1.0
+
+    def elapsed(self) -> float:
+        if (now := time.time()) - self._read_at > self._pause:
+            write_text(self._own, f"{self._started} {now}")
+            self._elapsed, self._read_at, end = 0.0, now, -math.inf
+            spans = sorted(tuple(map(float, path.read_text().split())) for path in self._folder.glob("[!.]*"))
+            for start, stop in spans:
+                self._elapsed, end = self._elapsed + max(stop - max(start, end), 0), max(end, stop)
+            # Many workers, or a long study, need not ask the file system so often.
+            self._pause = max(1.0, len(spans) / 4, self._elapsed / 200)
+        return self._elapsed + now - self._read_at

@@ -1,0 +1,49 @@
+"""Auto-DSN: judge parts of one trained super-network, which share its weights, and keep the best."""
+
+import time
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from ...modules.settings import Operation
+from ...modules.table_model import Structure, TableModel
+from ..building import loaded_model
+from ..results import headline
+from ..run import Run
+from ..scoring import batched, evaluating, held_out
+from ..table_scoring import measure
+from ..world import World
+
+_ROWS = 20_000
+_PRICE = 1e-5
+"""Of validation score, for each operation and each four dimensions. It settles ties for the smaller network."""
+
+
+def choose_structure(world: World, folder: Path, seconds: float) -> dict[str, Any]:
+    """Drop operations, then narrow each field, while that does not cost score. Returns the settings of the result."""
+    run, deadline = Run.open(folder), time.monotonic() + seconds
+    model, schema = cast(TableModel, loaded_model(run, world, run.best_checkpoint().name)), run.data.manifest.table
+    batches = [batch for _, batch in batched(run, world, held_out(run, world, "validation", _ROWS))]
+
+    def worth(structure: Structure) -> float:
+        assert schema
+        model.structure = structure
+        with evaluating(model):
+            metrics = measure(world, schema, ((batch, model(batch)) for batch in batches))
+        size = len(structure.operations) + int(structure.widths.sum()) / 4
+        return headline({name: measured.value for name, measured in metrics.items()}) - _PRICE * size
+
+    features, table = model.network.deep_features, run.settings.table
+    best = Structure(table.operations, torch.full((len(features),), table.dim))
+    while len(best.operations) > 1 and time.monotonic() < deadline:
+        fewer: list[list[Operation]] = [[kept for kept in best.operations if kept != name] for name in best.operations]
+        if (chosen := max([best, *(best._replace(operations=names) for names in fewer)], key=worth)) is best:
+            break
+        best = chosen
+    for field in range(len(features)):
+        if time.monotonic() < deadline:
+            options = (best.widths.index_fill(0, torch.tensor(field), width) for width in table.widths)
+            best = max((best._replace(widths=widths) for widths in options), key=worth)
+    dims = [f"{feature.name}:{width}" for feature, width in zip(features, best.widths.tolist(), strict=True)]
+    return {"table.operations": list(best.operations), "table.dims": dims}

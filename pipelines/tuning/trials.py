@@ -1,0 +1,90 @@
+"""Run one trial: on each fold in turn while it leads, and on each only while the pruner lets it."""
+
+from collections.abc import Callable, Mapping
+from contextlib import redirect_stderr
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import optuna
+from optuna.trial import TrialState
+
+from ...data.hashing import key_of
+from ..results import headline
+from ..run import Run
+from ..settings import Stage, settings_from
+from ..train import train
+from .ledger import SAMPLE_RUNGS, Ledger
+
+
+def fold_run(trial_folder: Path, fold: int = 0) -> Path:
+    return trial_folder / f"fold-{fold}"
+
+
+def train_quietly(data: Path, run: Path, values: Mapping[str, Any], init: Path | None, watch: Any) -> dict[str, Any]:
+    run.parent.mkdir(parents=True, exist_ok=True)
+    with (run.parent / "train.log").open("a") as log, redirect_stderr(log):
+        return train(data, run, settings_from(values), devices=1, init=init, watch=watch)
+
+
+@dataclass
+class TrialRunner:
+    ledger: Ledger
+    trial: optuna.Trial
+    values: dict[str, Any]
+    """All of its settings."""
+    folds: list[Path]
+    init: Path | None
+    out_of_time: Callable[[], bool]
+    _pruned: bool = False
+    _scores: dict[str, float] = field(default_factory=dict)
+
+    def _train(self, fold: int, name: str, more: Mapping[str, Any], offset: float | None) -> float:
+        """Scores are reported to the pruner plus `offset`, unless that is None."""
+        reported = 0
+
+        def watch(stage: Stage, _epoch: float, metrics: Mapping[str, float]) -> bool:
+            nonlocal reported
+            if metrics and stage == self.ledger.stage and offset is not None:
+                self.trial.report(headline(metrics) + offset, reported := reported + 1)
+                self._pruned = self.ledger.best() is not None and self.trial.should_prune()
+            return self._pruned or self.out_of_time()
+
+        run = self.ledger.folder_of(self.trial.number) / name
+        label = {"wandb.name": f"{run.parent.name}/{name}"}
+        metrics = train_quietly(self.folds[fold], run, self.values | more | label, self.init, watch)
+        stage = metrics[self.ledger.stage]
+        self.trial.set_user_attr("epochs", self.trial.user_attrs.get("epochs", 0) + stage["epochs"])
+        self.trial.set_user_attr("parameters", sum(layout.parameters for layout in Run.open(run).manifest.layouts))
+        return headline(stage["validation"])
+
+    def _survives_samples(self, fold: int, offset: float) -> bool:
+        for rung in SAMPLE_RUNGS[:-1]:
+            share = self.values.get("data.sample", 1) * rung / SAMPLE_RUNGS[-1]
+            self.trial.report(self._train(fold, f"sample-{rung}", {"data.sample": share}, None) + offset, rung)
+            if self.trial.should_prune() or self.out_of_time():
+                return False
+        return True
+
+    def run(self) -> tuple[TrialState, float | None, dict[str, Any]]:
+        """Its value is its mean over folds, or where it lost early, the best trial's mean plus its lead."""
+        best, by_sample = self.ledger.best(), self.ledger.pruner == "sample"
+        rival: dict[str, float] = best.user_attrs["scores"] if best else {}
+        rival = rival if len(rival) == len(self.folds) else {}
+        level = float(np.mean(list(rival.values()))) if rival else 0.0
+        rng = np.random.default_rng(key_of(self.values.get("seed", 0), self.trial.number))
+        for fold in rng.permutation(len(self.folds)).tolist() if rival else range(len(self.folds)):
+            offset, first = level - rival.get(str(fold), 0.0), not self._scores
+            if first and by_sample and best and not self._survives_samples(fold, offset):
+                return TrialState.PRUNED, None, {}
+            score = self._train(fold, fold_run(Path(), fold).name, {}, offset if first and not by_sample else None)
+            self._scores[str(fold)] = score
+            value = level + float(np.mean([own - rival.get(name, 0.0) for name, own in self._scores.items()]))
+            behind = bool(rival) and value <= level
+            if self._pruned and (behind or not rival):
+                return TrialState.PRUNED, None, {"scores": self._scores}
+            self._pruned = False
+            if behind or self.out_of_time() or len(self._scores) == len(self.folds):
+                return TrialState.COMPLETE, value, {"scores": self._scores}
+        raise AssertionError("there is always a fold")

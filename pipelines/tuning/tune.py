@@ -1,0 +1,90 @@
+"""`quorank tune`: start a study's workers on this machine, and replace any that die."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from ...data.errors import QuorankError, TrainingFailed
+from ...slurm.signals import Interrupted, deferring_signals, received_signals
+from ..cli.main import RESUMABLE, USER_ERROR
+from ..lock import taking_turns
+from ..processes import start_child
+from ..settings import Settings
+from .settings import SearchSettings
+from .study import TURN, Outcome, plan_study
+
+_MOST_RESTARTS = 20
+
+
+def tune(
+    data: str | Path,
+    out: str | Path,
+    budget: float,
+    search: SearchSettings | None = None,
+    settings: Settings | None = None,
+    workers: int | None = None,
+    spent: float = 0.0,
+) -> Outcome:
+    """Start a study, join or resume it, or find it finished. `settings` hold for every trial.
+
+    `workers` is the number of processes: by default one for each GPU, or one. With 0 the trials run in this process.
+    `spent` is the part of the `budget`, in seconds, that the caller has used already.
+    """
+    started, folder = time.time() - spent, Path(out).resolve()
+    with deferring_signals():
+        manifest = plan_study(data, folder, budget, search or SearchSettings(), settings or Settings(), workers)
+        if not (folder / Outcome.FILE).exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            with taking_turns(folder / TURN):
+                manifest.write(folder)
+            if workers == 0:
+                from .worker import work
+
+                work(folder, started)
+            else:
+                _supervise(folder, started, workers, manifest.fixed.get("trainer.accelerator") != "cpu")
+    return Outcome.read(folder)
+
+
+def _gpus() -> list[str]:
+    """Without importing torch, which would take seconds of the budget."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name for name in visible.split(",") if name]
+    return [str(number) for number, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
+
+
+def _supervise(folder: Path, started: float, workers: int | None, may_use_gpus: bool) -> None:
+    gpus = _gpus() if may_use_gpus else []
+    workers = workers or len(gpus) or 1
+    threads = max(len(os.sched_getaffinity(0)) // workers, 1)
+    with ExitStack() as stack:
+
+        def start(number: int) -> subprocess.Popen[bytes]:
+            env = {"OMP_NUM_THREADS": str(threads)} | (
+                {"CUDA_VISIBLE_DEVICES": gpus[number % len(gpus)]} if gpus else {}
+            )
+            return start_child(stack, f"{__package__}.child", (folder, started, threads), env)
+
+        children, restarts, forwarded = [start(number) for number in range(workers)], 0, False
+        while None in (codes := [child.poll() for child in children]) or (
+            min(filter(None, codes), default=0) < 0 and not forwarded
+        ):
+            if received_signals and not forwarded:
+                forwarded = True
+                for child in children:
+                    child.send_signal(received_signals[0])
+            for number, code in enumerate(codes):
+                if code is not None and code < 0 and not forwarded:
+                    if (restarts := restarts + 1) > _MOST_RESTARTS:
+                        raise TrainingFailed(f"workers keep dying of {signal.Signals(-code).name}; see {folder}/trials")
+                    print(f"A worker was killed by {signal.Signals(-code).name}; starting another", file=sys.stderr)
+                    children[number] = start(number)
+            time.sleep(0.05)
+    if not (folder / Outcome.FILE).exists():
+        if received_signals or RESUMABLE in codes:
+            raise Interrupted(f"stopped on a signal; the same command resumes {folder}")
+        raise (QuorankError if USER_ERROR in codes else TrainingFailed)("the study could not be finished; see above")

@@ -1,0 +1,39 @@
+"""Find the earlier studies whose data is most like this data."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ...data.dataset import Dataset
+from ...data.errors import QuorankError
+
+_NEAREST = 3
+
+
+def meta_features(data: Dataset) -> dict[str, float]:
+    """Logarithms and shares, so that a difference of 1 means about as much in each. Tables and logs share none."""
+    report, schema = data.manifest.report, data.manifest.table
+    if schema is None:
+        sizes = {"events": report.events, "events a user": report.events / report.users}
+        sizes |= {"events an item": report.events / report.items, "fields": len(data.manifest.fields)}
+        return {name: math.log10(size) for name, size in sizes.items()} | {"logged": data.manifest.logged}
+    sizes = {"rows": report.events, "features": len(schema.fitted)}
+    sizes["rows a value"] = report.events * len(schema.fitted) / sum(fitted.size for fitted in schema.fitted)
+    return {name: math.log10(size) for name, size in sizes.items()} | {
+        "numeric share": len(schema.knots) / len(schema.fitted),
+        "rarer class": min(schema.target.mean, 1 - schema.target.mean) if schema.target.task == "binary" else 1,
+        "grouped": schema.group is not None,
+    }
+
+
+def nearest_settings(places: Sequence[Path], meta: dict[str, float], outcome: Any) -> list[dict[str, Any]]:
+    """The winning settings of the nearest finished studies in or under `places`."""
+    studies = []
+    for place in places:
+        if not (found := [*place.glob(outcome.FILE), *place.glob(f"*/{outcome.FILE}")]):
+            raise QuorankError(f"--warm-start {place} holds no finished study")
+        studies += [outcome.read(path.parent) for path in sorted(found)]
+    alike = [study for study in studies if study.meta.keys() == meta.keys()]
+    alike.sort(key=lambda study: sum((study.meta[name] - value) ** 2 for name, value in meta.items()))
+    return [study.chosen for study in alike[:_NEAREST]]

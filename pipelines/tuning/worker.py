@@ -1,0 +1,149 @@
+"""One worker of a study: trials of the base, then of the adapter, then the finish if no other has done it."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any, get_args
+
+from optuna.trial import TrialState
+
+from ...data.dataset import Dataset
+from ...data.errors import QuorankError, TrainingFailed
+from ...data.folders import write_text
+from ...data.prepare.log import prepare_fold
+from ...modules.settings import Operation
+from ...slurm.jobs import requeue_if_running
+from ...slurm.signals import Interrupted, deferring_signals, received_signals, wants_requeue
+from ..launch import launch
+from ..lock import taking_turns
+from ..settings import Stage, settings_from
+from .finish import finish
+from .ledger import Ledger
+from .population import EPOCHS
+from .study import TURN, Clock, Outcome, StudyManifest
+from .trials import TrialRunner, fold_run, train_quietly
+
+_BASE_SHARE, _SUPERNET_SHARE = 0.7, 0.25
+_MOST_FAILURES_IN_A_ROW = 20
+
+
+def work(folder: Path, started: float, threads: int | None = None) -> None:
+    """`started` is when the command began, by `time.time`."""
+    with deferring_signals():
+        _Worker(folder, started, threads).run()
+
+
+class _Worker:
+    def __init__(self, folder: Path, started: float, threads: int | None) -> None:
+        self.folder, self.manifest, self.clock = folder, StudyManifest.read(folder), Clock(folder, started)
+        self.data, self.search = Dataset(self.manifest.data), self.manifest.search
+        self.fixed = {"wandb.group": folder.name, "trainer.threads": threads} | self.manifest.fixed
+        # The finish validates once more, copies the run, evaluates it on the test split, and draws two reports.
+        requests = self.data.manifest.report.requests["test"]
+        finishing = 2.5 + requests * (3e-5 * self.data.manifest.most_candidates if self.data.manifest.table else 1.2e-3)
+        self.deadline = self.manifest.budget - min(finishing, self.manifest.budget / 3)
+
+    def run(self) -> None:
+        if (self.folder / Outcome.FILE).exists():
+            return
+        ledgers = [Ledger(self.folder, self.manifest, "base")]
+        with taking_turns(self.folder / ".setup"):
+            folds, structure = self._folds(), self._structure()
+        share = _BASE_SHARE if self.manifest.adapts else 1
+        self._stage(ledgers[0], share * self.deadline, folds, {"adapter.max_epochs": 0}, structure, None)
+        if not (base := ledgers[0].best()):
+            failed = [trial.user_attrs["cause"] for trial in ledgers[0].trials(TrialState.FAIL)]
+            raise TrainingFailed(f"no trial finished; the first failed with: {failed[0] if failed else 'no cause'}")
+        if self.manifest.adapts:
+            ledgers.append(Ledger(self.folder, self.manifest, "adapter"))
+            init = fold_run(ledgers[0].folder_of(base.number))
+            self._stage(ledgers[1], self.deadline, folds[:1], {"base.max_epochs": 0}, {}, init)
+        with taking_turns(self.folder / TURN):
+            if not (self.folder / Outcome.FILE).exists():
+                finish(self.folder, self.manifest, ledgers, structure, self.clock)
+
+    def _folds(self) -> list[Path]:
+        folders = [self.folder / "folds" / str(fold) for fold in range(1, self.search.folds)]
+        for fold, folder in enumerate(folders, 1):
+            if not folder.exists():
+                prepare_fold(self.data, folder, fold)
+            if not Dataset(folder).manifest.report.requests["validation"]:
+                raise QuorankError(f"{self.data.folder} has too little history for {self.search.folds} folds")
+        return [self.data.folder, *folders]
+
+    def _structure(self) -> dict[str, Any]:
+        if not self.search.auto_dsn:
+            return {}
+        run, until = self.folder / "supernet" / "run", _SUPERNET_SHARE * self.deadline
+        if not (found := run.with_name("structure.json")).exists():
+            whole = {"table.operations": get_args(Operation), "table.supernet": True, "base.patience": 5}
+            values = whole | self.fixed | {"wandb.name": "supernet", "adapter.max_epochs": 0}
+            train_quietly(self.data.folder, run, values, None, lambda *_: self.clock.elapsed() > until)
+            arguments = run, max(1.4 * until - self.clock.elapsed(), 0.2 * until)
+            chosen = launch(f"{__package__}.supernet:choose_structure", arguments, 1, settings_from(values).trainer)
+            write_text(found, json.dumps(chosen))
+        return json.loads(found.read_text())
+
+    def _stage(
+        self,
+        ledger: Ledger,
+        until: float,
+        folds: list[Path],
+        stage_only: dict[str, Any],
+        structure: dict[str, Any],
+        init: Path | None,
+    ) -> None:
+        """However small the budget, one trial is run, if only for a few steps."""
+        failures = 0
+        while failures < _MOST_FAILURES_IN_A_ROW and not ledger.study.user_attrs.get("closed"):
+            if self.clock.elapsed() > until and (ledger.best() or ledger.busy()):
+                break
+            with ledger.next_trial() as chosen:
+                if chosen is None and ledger.busy():
+                    self._pause()  # One of those may yet die, and leave its trial to us.
+                    continue
+                if chosen is None:
+                    break
+                trial, values = chosen
+                values = self.fixed | ({} if trial.user_attrs.get("defaults") else structure) | values | stage_only
+                if ledger.strategy == "population":
+                    values |= {"base.max_epochs": EPOCHS, "seed": self.fixed.get("seed", 0) + trial.number}
+                parent = trial.user_attrs.get("parent")
+                start = init if parent is None else fold_run(ledger.folder_of(parent))
+                runner = TrialRunner(ledger, trial, values, folds, start, lambda: self.clock.elapsed() > until)
+                failures = 0 if self._try(runner, ledger.stage) else failures + 1
+        while ledger.busy():
+            self._pause()
+        with taking_turns(self.folder / TURN):
+            if ledger.best() and not ledger.busy():
+                ledger.close()
+                ledger.study.set_user_attr("closed", True)
+
+    def _pause(self) -> None:
+        self._stop_if_asked()
+        self.clock.elapsed()
+        time.sleep(0.2)
+
+    def _stop_if_asked(self) -> None:
+        if received_signals:
+            if wants_requeue():
+                requeue_if_running()
+            raise Interrupted(f"stopped on a signal; the same command resumes {self.folder}")
+
+    def _try(self, runner: TrialRunner, stage: Stage) -> bool:
+        try:
+            self._stop_if_asked()
+            state, value, facts = runner.run()
+        except Interrupted:
+            # It did not die, so taking it over must not count against it.
+            runner.trial.set_user_attr("deaths", runner.trial.user_attrs.get("deaths", 0) - 1)
+            self._stop_if_asked()
+            raise
+        except Exception as error:
+            cause = str(error) if isinstance(error, QuorankError | TrainingFailed) else repr(error)
+            state, value, facts = TrialState.FAIL, None, {"cause": cause}
+        runner.ledger.record(runner.trial, state, value, facts | {"seconds": self.clock.elapsed()})
+        result = facts.get("cause") or ("ended early" if value is None else f"{value:.4f}")
+        print(f"{self.clock.elapsed():.0f} s: {stage} trial {runner.trial.number + 1}: {result}", file=sys.stderr)
+        return state != TrialState.FAIL

@@ -1,0 +1,278 @@
+"""Studies: what they try, what they keep, and how they survive."""
+
+import json
+import os
+import signal
+from itertools import cycle
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from helpers import (
+    SMALL,
+    assert_same_state,
+    held_out_requests,
+    last_state,
+    prepared,
+    ranks_of,
+    small,
+    start,
+    wait_until,
+)
+from optuna.trial import TrialState
+from test_tables import mixed, table_of, without
+
+from quorank.data.dataset import Dataset
+from quorank.data.errors import QuorankError
+from quorank.data.prepare.log import prepare_fold
+from quorank.data.synthetic import write_synthetic_log
+from quorank.data.table.store import TEST, TRAIN, VALIDATION, Store
+from quorank.pipelines.evaluate import evaluate
+from quorank.pipelines.export import export
+from quorank.pipelines.history import read_history
+from quorank.pipelines.lock import lock_holder
+from quorank.pipelines.ranker import Ranker
+from quorank.pipelines.run import Run
+from quorank.pipelines.settings import load_settings, settings_from
+from quorank.pipelines.train import train
+from quorank.pipelines.training import averaging
+from quorank.pipelines.tuning import trials
+from quorank.pipelines.tuning.curve import optimistic_end
+from quorank.pipelines.tuning.ledger import Ledger
+from quorank.pipelines.tuning.settings import SearchSettings
+from quorank.pipelines.tuning.study import Clock, Outcome, StudyManifest, plan_study
+from quorank.pipelines.tuning.tune import tune
+
+QUICK = {"wandb.mode": "disabled", "trainer.accelerator": "cpu", "trainer.threads": 1, "base.batch_size": 256}
+BRIEF = QUICK | {"base.max_epochs": 3}
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    return table_of(tmp_path_factory.mktemp("table"), without(mixed(), "request", "amount"))
+
+
+def study(data, out, settings=BRIEF, budget=600, **search):
+    outcome = tune(data.folder, out, budget, SearchSettings(**search), settings_from(settings), workers=0)
+    return outcome, trials_of(out)
+
+
+def trials_of(folder, stage="base"):
+    return Ledger(folder, StudyManifest.read(folder), stage).trials()
+
+
+def test_a_study_begins_with_the_defaults_and_leaves_a_config_that_repeats_its_winner(table, tmp_path, monkeypatch):
+    read, read_block = [], Dataset.read_block
+    monkeypatch.setattr(Dataset, "read_block", lambda *args: read.append(args[1]) or read_block(*args))
+    outcome, tried = study(table, tmp_path / "study", max_trials=6)
+    assert set(read[read.index("test") :]) == {"test"}
+    default = train(table.folder, tmp_path / "default", settings_from(BRIEF), 1)["base"]["validation"]["auc"]
+    assert tried[0].value == outcome.defaults == default <= outcome.best and len(tried) == 6
+    train(table.folder, tmp_path / "again", load_settings(tmp_path / "study" / "best.yaml"), 1)
+    assert_same_state(last_state(tmp_path / "again"), last_state(tmp_path / "study" / "run"))
+    assert evaluate(tmp_path / "study", devices=1) == outcome.test
+    assert (export(tmp_path / "study", tmp_path / "model") / "model.json").exists()
+    assert len(list((tmp_path / "study").glob("trials/*/*/checkpoints"))) == 1
+    assert all(word in (tmp_path / "study" / "report.html").read_text() for word in ("Importance", "against size"))
+    assert study(table, tmp_path / "study")[0] == outcome
+    with pytest.raises(QuorankError, match="strategy is grid"):
+        study(table, tmp_path / "study", strategy="grid")
+
+    _, warm = study(table, tmp_path / "warm", max_trials=2, warm_start=(tmp_path,))
+    assert warm[1].params == outcome.chosen
+
+
+def test_a_space_file_changes_the_space_and_a_grid_covers_it_once(table, tmp_path):
+    manifest = plan_study(table.folder, tmp_path / "study", 1, SearchSettings(), settings_from(BRIEF), None)
+    gone = "".join(f"{name}: null\n" for name in manifest.space if name != "table.dim")
+    (space := tmp_path / "space.yaml").write_text(
+        gone + "table:\n  dim: [4, 8]\n  hidden: {low: 2, high: 3, integer: true}"
+    )
+    _, tried = study(table, tmp_path / "study", strategy="grid", space=space)
+    assert sorted(tuple(sorted(t.params.items())) for t in tried[1:]) == [
+        (("table.dim", dim), ("table.hidden", hidden)) for dim in "48" for hidden in (2, 3)
+    ]
+    for text, message in {
+        "table.dimm: [4]": "table.dim",
+        "table.dim: [5]": "multiple of 4",
+        "table.l2: {low: 3}": "low and high",
+    }.items():
+        space.write_text(text)
+        with pytest.raises(QuorankError, match=message):
+            study(table, tmp_path / "other", space=space)
+    assert not (tmp_path / "other").exists()
+
+
+@pytest.mark.parametrize(
+    "search",
+    [
+        {"strategy": "evolutionary", "pruner": "hyperband"},
+        {"strategy": "random", "pruner": "sample"},
+        {"strategy": "bayesian", "pruner": "curve"},
+    ],
+)
+def test_pruners_end_trials_and_the_winner_has_seen_all_the_data(table, tmp_path, search):
+    outcome, tried = study(table, tmp_path, BRIEF | {"base.max_epochs": 4}, max_trials=9, **search)
+    assert outcome.trials["ended early"] and "failed" not in outcome.trials
+    assert outcome.best == max(trial.value for trial in tried if trial.state == TrialState.COMPLETE)
+    assert Run.open(tmp_path).settings.data.sample == 1
+
+
+def test_a_curve_is_extrapolated():
+    rising = [0.9 - 0.3 / t for t in (1, 2, 3)]
+    assert 0.9 - 0.3 / 15 <= optimistic_end(rising) < 1
+    assert optimistic_end([0.7, 0.69, 0.685]) == pytest.approx(0.7, abs=0.005)
+
+
+def test_a_failed_trial_is_recorded_with_its_cause_and_the_search_goes_on(table, tmp_path):
+    (space := tmp_path / "space.yaml").write_text("base.learning_rate: [0.001, 1e30]")
+    outcome, tried = study(
+        table, tmp_path / "study", BRIEF | {"table.model": "dsn"}, strategy="random", space=space, max_trials=6
+    )
+    failed = [trial for trial in tried if trial.state == TrialState.FAIL]
+    assert failed and all(trial.params["base.learning_rate"] == "1e30" for trial in failed) and len(tried) == 6
+    assert "NaN" in failed[0].user_attrs["cause"] and outcome.chosen["base.learning_rate"] == "0.001"
+
+
+def test_a_trial_that_is_lucky_on_one_fold_does_not_win(table, tmp_path, monkeypatch):
+    scores = [[0.7, 0.6, 0.8], [0.72, 0.5, 0.7], [0.6, 0.5, 0.7], [0.71, 0.61, 0.81]]
+    real = trials.TrialRunner._train
+    monkeypatch.setattr(
+        trials.TrialRunner,
+        "_train",
+        lambda self, fold, *rest: real(self, fold, *rest) and scores[self.trial.number][fold],
+    )
+    outcome, tried = study(table, tmp_path, BRIEF | {"base.max_epochs": 1}, folds=3, pruner="none", max_trials=4)
+    assert [len(trial.user_attrs["scores"]) for trial in (tried[0], *tried[2:])] == [3, 1, 3]
+    assert tried[1].value < tried[0].value and outcome.chosen == tried[3].params
+    assert outcome.best == pytest.approx(0.71)
+
+
+def test_folds_validate_on_new_rows_and_respect_users_and_time(table, data, tmp_path):
+    prepare_fold(table, tmp_path / "table", 2)
+    before, after = (Store(folder).read("split") for folder in (table.folder, tmp_path / "table"))
+    assert ((before == TEST) == (after == TEST)).all() and (before[after == VALIDATION] == TRAIN).all()
+    log, _ = write_synthetic_log(tmp_path, 300, 200)
+    for name, source in {"last": data, "time": prepared(tmp_path, log, split="time")}.items():
+        prepare_fold(source, tmp_path / name, 1)
+        before, after = (pq.read_table(folder / "log.parquet") for folder in (source.folder, tmp_path / name))
+        assert before["item"] == after["item"]
+        old, new, users = np.asarray(before["split"]), np.asarray(after["split"]), np.asarray(after["user"])
+        assert (old[new != TEST] == TRAIN).all() and (new == VALIDATION).sum() > 200
+        assert (np.diff(new)[np.diff(users) == 0] >= 0).all()
+
+
+def test_a_population_hands_on_weights(table, tmp_path):
+    _, tried = study(table, tmp_path, QUICK, strategy="population", max_trials=9)
+    heirs = [(trial, tried[trial.user_attrs["parent"]]) for trial in tried[4:]]
+    assert any(heir.params != parent.params for heir, parent in heirs)
+    for heir, parent in heirs:
+        manifest = json.loads((tmp_path / f"trials/base-{heir.number:04d}/fold-0/run.json").read_text())
+        assert manifest["init"].endswith(f"base-{parent.number:04d}/fold-0")
+    first_losses = [
+        read_history(tmp_path / f"trials/base-{n:04d}/fold-0")[0]["loss"] for n in (4, tried[4].user_attrs["parent"])
+    ]
+    assert first_losses[0] < first_losses[1]
+
+
+def test_auto_dsn_keeps_the_operation_and_fields_that_matter(tmp_path):
+    rng = np.random.default_rng(0)
+    ids = rng.integers(0, 2, (4, 6000))
+    columns = {name: values.astype(str) for name, values in zip("abcd", ids, strict=True)}
+    data = table_of(tmp_path, columns | {"label": (ids[0] + ids[1]) % 2})
+    _, tried = study(
+        data,
+        tmp_path / "study",
+        QUICK | {"base.max_epochs": 6, "base.learning_rate": 0.01},
+        auto_dsn=True,
+        max_trials=2,
+        pruner="none",
+    )
+    found = json.loads((tmp_path / "study/supernet/structure.json").read_text())
+    widths = dict(entry.split(":") for entry in found["table.dims"])
+    assert "0" not in (widths["a"], widths["b"]) and widths["c"] == widths["d"] == "0"
+    assert len(found["table.operations"]) < 4 and tried[1].value > 0.99
+
+
+def test_adapter_trials_share_one_base(data, tmp_path):
+    fixed = {name: value for name, value in SMALL.items() if "learning_rate" not in name} | {"base.max_epochs": 1}
+    outcome, _ = study(data, tmp_path / "study", fixed | {"adapter.max_epochs": 1}, max_trials=2)
+    runs = [json.loads(path.read_text()) for path in tmp_path.glob("study/trials/adapter-*/fold-0/metrics.json")]
+    assert [run["base"]["steps"] for run in runs] == [0, 0] and runs[0]["base"] == runs[1]["base"]
+    assert {"model.encoder", "adapter.learning_rate"} <= outcome.chosen.keys()
+    assert len(Ranker.load(export(tmp_path / "study", tmp_path / "model")).rank([1], [2, 3]).ranked) == 2
+
+
+def test_a_budget_too_small_for_one_trial_still_gives_a_model(table, tmp_path):
+    outcome, tried = study(table, tmp_path, QUICK | {"base.batch_size": 8}, budget=0.01)
+    assert len(tried) == 1 and tried[0].user_attrs["epochs"] < 1 and outcome.test
+
+
+def test_time_counts_once_and_only_while_a_worker_lives(tmp_path, monkeypatch):
+    (tmp_path / "clock").mkdir()
+    for name, span in {"a": "100 130", "b": "120 150", "c": "125 126"}.items():
+        (tmp_path / "clock" / name).write_text(span)
+    monkeypatch.setattr("time.time", lambda: 1007.0)
+    assert Clock(tmp_path, 1000.0).elapsed() == 57
+
+
+def test_no_trial_is_lost_or_run_twice_when_workers_are_killed(table, tmp_path):
+    words = [
+        "tune",
+        table.folder,
+        "--out",
+        tmp_path,
+        "--budget",
+        600,
+        "--workers",
+        2,
+        "--max-trials",
+        10,
+        "--pruner",
+        "none",
+    ]
+    words += [
+        word
+        for name, value in (QUICK | {"base.batch_size": 16, "base.max_epochs": 2}).items()
+        for word in (f"--{name}", value)
+    ]
+
+    def holder(number):
+        return lock_holder(tmp_path / "trials" / f"base-{number:04d}" / "fold-0")
+
+    with start(*words) as first:
+        victim = int(wait_until(lambda: holder(1)).split()[1])
+        assert victim in ranks_of(first)
+        os.kill(victim, signal.SIGKILL)
+        wait_until(lambda: holder(5))
+        first.kill()
+    wait_until(lambda: not any(map(holder, range(10))))
+    with (tmp_path / "journal.log").open("a") as journal:
+        journal.write('{"op_code": 8, "torn')
+    with start(*words) as second:
+        _, errors = second.communicate()
+        assert second.returncode == 0, errors
+    tried = trials_of(tmp_path)
+    assert Outcome.read(tmp_path).trials == {"finished": 10} and len({str(t.params) for t in tried}) == 10
+    assert tried[1].user_attrs["deaths"] == tried[5].user_attrs["deaths"] == 1
+
+
+@pytest.mark.parametrize("average", ["weights", "snapshots"])
+def test_snapshots_combine_survive_a_stop_and_export(data, tmp_path, monkeypatch, average):
+    settings = small({"base.average": average, "base.max_epochs": 3, "adapter.max_epochs": 0, "checkpoint.keep": 1})
+    combination_wins = cycle([1, 0])
+    monkeypatch.setattr(averaging, "headline", lambda metrics: next(combination_wins))
+    metrics = train(data.folder, tmp_path / "run", settings, 1)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(averaging, "validate", lambda *args: 1 / 0)
+        train(data.folder, tmp_path / "stopped", settings, 1)
+    assert train(data.folder, tmp_path / "stopped", settings, 1) == metrics
+    assert_same_state(last_state(tmp_path / "run"), last_state(tmp_path / "stopped"))
+
+    ranker, wins = Ranker.load(export(tmp_path / "run", tmp_path / "model")), []
+    assert len(ranker.manifest.weights) == (1 if average == "weights" else 3)
+    for request in held_out_requests(data, "validation"):
+        positive, *others = ranker.rank(request["history"], request["candidates"]).scores
+        wins.append(np.mean([(positive > other) + (positive == other) / 2 for other in others]))
+    evaluated = evaluate(tmp_path / "run", devices=1, split="validation").systems["base"]["gauc"].mean
+    assert np.mean(wins) == pytest.approx(evaluated, abs=1e-3) == metrics["base"]["validation"]["gauc"]
