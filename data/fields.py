@@ -20,7 +20,7 @@ POPULARITY = "popularity"
 """Not a field of the data: a second way in which a run maps items to rows, by their number of training events."""
 MAX_FIELD_VALUES = 1024
 """Most values in one cell of a multi-valued column."""
-_NOT_A_NUMBER = ["na", "n/a", "null", "none", "-", "?"]
+_NOT_A_NUMBER = ["na", "n/a", "nan", "nat", "null", "none", "-", "?"]
 
 
 def is_list(column: Column) -> bool:
@@ -46,9 +46,16 @@ def split_cells(column: Column, separator: str, what: str) -> Column:
     return pc.split_pattern(text, separator)
 
 
+def without_gaps(text: Column) -> Column:
+    """Where a number or date is expected, the usual words for none are missing values."""
+    return pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(_NOT_A_NUMBER)), None, text)
+
+
 def _plain_numbers(text: Column, what: str) -> Column:
-    """Undo grouped digits and decimal commas, where a value can be read in only one way."""
-    text = pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(_NOT_A_NUMBER)), None, text)
+    """Undo currency and percent signs, grouped digits and decimal commas, where a value can be read in only one way."""
+    text = without_gaps(text)
+    if pc.any(pc.match_substring_regex(text, "[$€£%]")).as_py():
+        text = pc.replace_substring_regex(text, r"^(-?)[$€£]\s?|\s?[$€£%]$", r"\1")
     if not pc.any(pc.match_substring(text, ",")).as_py():
         return text
     for value in text.filter(pc.match_substring_regex(text, r"^[+-]?[1-9]\d{0,2},\d{3}$"))[:1]:
@@ -62,7 +69,10 @@ def _plain_numbers(text: Column, what: str) -> Column:
 
 def numbers_of(column: Column, what: str) -> np.ndarray:
     """Read a column as float64, with NaN for missing values."""
-    if pa.types.is_temporal(column.type):
+    if pa.types.is_duration(column.type) or pa.types.is_time(column.type):
+        column = column.cast(pa.duration("us") if pa.types.is_duration(column.type) else pa.time64("us"), safe=False)
+        column = column.cast(pa.int64())
+    elif pa.types.is_temporal(column.type):
         column = column.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
     elif pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
         column = _plain_numbers(as_text(column, what), what)

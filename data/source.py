@@ -23,6 +23,10 @@ def _loose(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
+def _plain_type(kind: pa.DataType) -> pa.DataType:
+    return kind.value_type if pa.types.is_dictionary(kind) else pa.string() if pa.types.is_string_view(kind) else kind
+
+
 @contextmanager
 def _reading(file: File) -> Iterator[None]:
     try:
@@ -53,7 +57,7 @@ class _Part:
             self._text = DelimitedFile(file, text, names, lambda cells: len(loose & set(map(_loose, cells))), headless)
             stored = pa.schema([(name, pa.string()) for name in self._text.names])
         self._stored, self.typed = stored.names, not isinstance(self._text, DelimitedFile)
-        fields = [(f.name, f.type.value_type if pa.types.is_dictionary(f.type) else f.type) for f in stored]
+        fields = [(f.name, _plain_type(f.type)) for f in stored]
         self.fields = fields + [(name, pa.string()) for name in file.partitions if name not in stored.names]
 
     def find(self, name: str) -> tuple[str, pa.DataType] | None:

@@ -66,3 +66,7 @@ class Model(nn.Module):
                 vector = self.network.composers[field].gather(parts)
                 vectors[field] = pool(vector, bags[field]) if field in bags else vector
         return vectors
+
+
+def mean_score(models: Sequence[Model], batch: Batch, adapt: bool = True) -> Tensor:
+    return torch.stack([model(batch, adapt) for model in models]).mean(0)

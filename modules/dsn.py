@@ -7,6 +7,7 @@ then several interaction operations whose results are fused.
 import math
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -74,7 +75,7 @@ class Interactions(nn.Module):
             x = x * (2 * self.gates(x.mean(2)))[..., None]
         x = self.dropout(x)
         first, *others = (self.operations[name](x) for name in operations or self.operations)
-        return self.dropout(sum(others, start=first).relu())
+        return self.dropout(torch.relu(sum(others, start=first)))
 
 
 class Fusion(nn.Module):

@@ -98,7 +98,7 @@ class TableModel(Model):
 
     def _random_structure(self) -> Structure:
         """Each operation and each field is whole about half of the time."""
-        kept = [name for name in self.settings.operations if torch.rand(()) < 0.5]
+        kept: list[Operation] = [name for name in self.settings.operations if torch.rand(()) < 0.5]
         options = torch.tensor([*self.settings.widths, *[self.settings.dim] * len(self.settings.widths)])
         return Structure(kept, options[torch.randint(len(options), (len(self.network.deep_features),))])
 

@@ -52,7 +52,8 @@ def export(run: str | Path, out: str | Path, onnx: bool = False) -> Path:
             save_file(state, draft / file)
             # safetensors writes for its owner alone, which would lock a service account out.
             (draft / file).chmod(draft.stat().st_mode & 0o666)
-        shutil.copytree(source.folder / assignment.FOLDER, draft / assignment.FOLDER)
+        if layouts:
+            shutil.copytree(source.folder / assignment.FOLDER, draft / assignment.FOLDER)
         (draft / catalogue.FOLDER).mkdir()
         for path in source.data.catalogue.folder.iterdir():
             if path.name.split(".")[0] in names:

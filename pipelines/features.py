@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from ..data.dataset import Dataset
 from ..data.errors import QuorankError
 from ..data.folders import publishing
-from ..data.table.features import KINDS, FeatureList
+from ..data.table.features import KINDS, RECENT_RATES, FeatureList
 from ..data.table.prepare import rewrite_table
 from ..data.table.search.sample import Sample
 from ..data.table.search.search import Search
@@ -37,7 +37,7 @@ def find_features(
 ) -> FeatureList:
     """Search within `budget` seconds, writing included. Ctrl-C or SIGTERM ends the search with its best so far."""
     started, dataset = time.monotonic(), _open(data)
-    if not 0 < budget < math.inf or not set(kinds) <= set(KINDS):
+    if not 0 < budget < math.inf or not set(kinds) <= {*KINDS, RECENT_RATES}:
         raise QuorankError(f"the budget must be a positive number of seconds, and the kinds among {', '.join(KINDS)}")
     assert dataset.manifest.table
     columns, rows = len(dataset.manifest.table.fitted), dataset.manifest.report.events

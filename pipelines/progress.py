@@ -78,8 +78,10 @@ class Progress(BaseModel):
         }
 
     def needed_checkpoints(self) -> set[str]:
-        steps = [(stage, step) for stage, s in self.stages.items() for step in [*s.snapshots, *s.ensemble]]
-        return {*self.best_checkpoints().values(), *(checkpoint_name(*pair) for pair in steps)}
+        names = set(self.best_checkpoints().values())
+        for name, stage in self.stages.items():
+            names.update(checkpoint_name(name, step) for step in [*stage.snapshots, *stage.ensemble])
+        return names
 
     def best_checkpoints(self) -> dict[Stage, str]:
         """The last one is the run's model."""

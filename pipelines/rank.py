@@ -12,7 +12,7 @@ from ..data.errors import QuorankError
 from ..data.folders import replacing
 from ..data.settings import TextFormat
 from .exported import ExportManifest
-from .launch import launch
+from .launch import check_devices, launch
 from .ranker import Ranker
 from .settings import TrainerSettings
 from .table_ranker import TableRanker
@@ -29,9 +29,14 @@ def rank(
     devices: int | None = None,
     text: TextFormat | None = None,
 ) -> Counter[str]:
-    """Write one row per request, or per row of a wide table, to the Parquet file `out`, and return counts of requests and fallbacks."""
+    """Write a row for each request or table row to the Parquet file `out`. Return counts of them and of fallbacks."""
     _require_replaceable(Path(out))
-    work = "score_rows" if ExportManifest.read(Path(model)).table else "rank_on_ranks"
+    work = "rank_on_ranks"
+    if ExportManifest.read(Path(model)).table:
+        # Reading and encoding the rows takes longer than scoring them, so one rank does it all.
+        if check_devices(devices):
+            raise QuorankError("a wide table is scored by one task; start only one")
+        work, devices = "score_rows", 1
     return launch(f"{__name__}:{work}", (model, requests, Path(out), adapter, text), devices, TrainerSettings())
 
 
@@ -75,9 +80,6 @@ def rank_on_ranks(
 def score_rows(
     world: World, model: str | Path, rows: str | Path, out: Path, adapter: bool, text: TextFormat | None
 ) -> Counter[str]:
-    """Reading and encoding the rows takes longer than scoring them, so one rank does it all."""
-    if world.rank:
-        return Counter()
     ranker = TableRanker.load(model, world.device)
     parts = ranker.score_file(rows, text, adapter)
     with replacing(out) as draft, pq.ParquetWriter(draft, next(parts).schema.with_metadata(_SCORED)) as writer:

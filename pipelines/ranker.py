@@ -123,7 +123,7 @@ class Ranker:
                 vectors = model.field_vectors(batch.lookups, batch.bags) if batch.lookups else {}
                 embedded = model.sum_fields(vectors | {ITEM: item_vectors(items)}, len(requests))
                 scores += model.score(embedded, batch, adapter).cpu().numpy() / len(self._members)
-        return scores[mask], _best_first(np.where(mask, scores, -np.inf))[mask]
+        return scores[mask], _best_first(np.where(mask & ~np.isnan(scores), scores, -np.inf))[mask]
 
 
 def _best_first(scores: np.ndarray) -> np.ndarray:

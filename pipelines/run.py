@@ -50,6 +50,14 @@ class RunManifest(Manifest):
     replay: dict[Stage, Replay] | None = None
 
 
+def run_folder(path: str | Path) -> Path:
+    """A finished study stands for its best run."""
+    folder = Path(path).resolve()
+    if (folder / STUDY_FILE).exists() and not (folder := folder / STUDY_RUN).exists():
+        raise QuorankError(f"the study {path} is not finished; run its `quorank tune` command again")
+    return folder
+
+
 @dataclass(frozen=True)
 class Run:
     folder: Path
@@ -58,10 +66,7 @@ class Run:
 
     @classmethod
     def open(cls, folder: str | Path) -> "Run":
-        """A finished study stands for its best run."""
-        folder = Path(folder).resolve()
-        if (folder / STUDY_FILE).exists() and not (folder := folder / STUDY_RUN).exists():
-            raise QuorankError(f"the study {folder.parent} is not finished; run its `quorank tune` command again")
+        folder = run_folder(folder)
         return cls(folder, RunManifest.read(folder), load_settings(folder / "config.yaml"))
 
     def write(self) -> None:

@@ -11,7 +11,7 @@ from ..modules.embeddings.placement import has_torchrec, sharded_tables
 from .fields import plan_fields
 from .lock import LOCK
 from .progress import list_checkpoints
-from .run import SLURM_FOLDER, Replay, Run, RunManifest
+from .run import SLURM_FOLDER, STUDY_FILE, Replay, Run, RunManifest, run_folder
 from .settings import Settings, flatten, settings_from
 from .warm_start import grow_fields
 
@@ -35,7 +35,7 @@ def plan_run(data: str | Path, out: str | Path, settings: Settings, init: Origin
     dataset.check_files()
     if list_checkpoints(folder / "checkpoints"):
         run = _resumed(Run.open(folder), dataset, settings)
-        if {Path(path).resolve() for path in (init, refit) if path} - {run.manifest.init, run.manifest.refit}:
+        if {run_folder(path) for path in (init, refit) if path} - {run.manifest.init, run.manifest.refit}:
             raise QuorankError(f"{out} was not started from {init or refit}; train into another --out")
     else:
         _require_ours(folder)
@@ -107,8 +107,9 @@ def _new(folder: Path, data: Dataset, settings: Settings, init: Origin, refit: O
                 f"--refit needs data with nothing held out; make it with `quorank prepare --append {data.folder} "
                 "--split none --out ALL`"
             )
-        settings, manifest.replay = _replay(tuned, settings)
-        manifest.refit, init = tuned.folder, tuned.manifest.init
+        base = _base_of(tuned)
+        settings, manifest.replay = _replay(tuned, base, settings)
+        manifest.refit, init = tuned.folder, base.manifest.init
     elif not validates:
         for stage in settings.stages:
             if not settings.of(stage).model_fields_set & {"max_epochs", "max_steps"}:
@@ -126,6 +127,16 @@ def _new(folder: Path, data: Dataset, settings: Settings, init: Origin, refit: O
         raise QuorankError("base.max_epochs 0 keeps an earlier run's base model, so it needs --init RUN")
     else:
         manifest.layouts = plan_fields(data, settings)
+        # What `auto` stands for may have changed since the refitted run was planned.
+        before = (
+            {old.name: old.combine for old in Run.open(refit).manifest.layouts if len(old.tables) > 1} if refit else {}
+        )
+        manifest.layouts = [
+            new.model_copy(update={"combine": before.get(new.name, new.combine)})
+            if settings.embedding.of(new.name).combine == "auto"
+            else new
+            for new in manifest.layouts
+        ]
     return Run(folder, manifest, settings)
 
 
@@ -144,10 +155,21 @@ def with_defaults(data: Dataset, given: Settings) -> Settings:
     return settings_from(_TABLE_DEFAULTS | _values(given, True) | ({} if adapts else {"adapter.max_epochs": 0}))
 
 
-def _replay(tuned: Run, given: Settings) -> tuple[Settings, dict[Any, Replay]]:
+def _base_of(tuned: Run) -> Run:
+    """A study's winner may be an adapter on another trial's base."""
+    if not (tuned.folder.parent / STUDY_FILE).exists() or tuned.manifest.init is None:
+        return tuned
+    base = Run.open(tuned.manifest.init)
+    if tuned.settings.base.max_epochs or base.manifest.init:
+        raise QuorankError(f"{tuned.folder} came from a population, whose changing settings cannot be repeated")
+    return base
+
+
+def _replay(tuned: Run, base: Run, given: Settings) -> tuple[Settings, dict[Any, Replay]]:
     progress = tuned.progress()
     if not progress.finished(*tuned.settings.stages):
         raise QuorankError(f"{tuned.folder} is not finished, so there is no schedule to repeat; let it finish")
+    progress.stages |= {name: stage for name, stage in base.progress().stages.items() if name == "base"}
     replay = {
         name: Replay(
             epochs=max([s.best_step - (s.combined and not s.ensemble), *s.ensemble]) / s.steps_per_epoch,
@@ -159,6 +181,7 @@ def _replay(tuned: Run, given: Settings) -> tuple[Settings, dict[Any, Replay]]:
     inherited = (
         _values(tuned.settings) | {"wandb.name": None} | ({} if "adapter" in replay else {"adapter.max_epochs": 0})
     )
+    inherited |= {name: value for name, value in _values(base.settings).items() if name.startswith("base.")}
     inherited |= {
         f"{name}.snapshots": 1
         for name, s in progress.stages.items()

@@ -11,7 +11,7 @@ from ..data.errors import TrainingFailed
 from ..data.requests import Requests
 from ..data.sampler import Sampler
 from ..data.stream import held_out_stream, prefetch
-from ..modules.base_model import Model
+from ..modules.base_model import Model, mean_score
 from ..modules.metrics import METRICS, rankable, request_metrics
 from ..modules.model import places_per_batch
 from .building import collator_of
@@ -69,7 +69,7 @@ def validate(models: Sequence[Model], run: Run, world: World) -> dict[str, float
     """Metrics of the models' mean score on the validation sample, if there is one. Training stops by the first."""
     totals = torch.zeros(len(METRICS) + 1, dtype=torch.float64, device=world.device)
     batches = batched(run, world, held_out(run, world, "validation", run.settings.validation.max_requests))
-    scored = ((batch, torch.stack([model(batch) for model in models]).mean(0)) for _, batch in batches)
+    scored = ((batch, mean_score(models, batch)) for _, batch in batches)
     with evaluating(*models):
         if schema := run.data.manifest.table:
             return {name: measured.value for name, measured in measure(world, schema, scored).items()}

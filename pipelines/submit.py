@@ -62,8 +62,8 @@ def submit(arguments: Sequence[str], resources: Resources | None = None, dry_run
         run.best_checkpoint()
         run.data.check_files()
         logs = run.folder / SLURM_FOLDER
-    elif command.command == "rank":
-        ExportManifest.read(command.model)
+    elif command.command == "rank" and ExportManifest.read(command.model).table:
+        resources = resources.model_copy(update={"nodes": 1, "gpus_per_node": min(resources.gpus_per_node, 1)})
     if getattr(command, "requests", None):
         list_files(command.requests)
     return submit_chain([(resources, arguments)], logs, dry_run)

@@ -16,14 +16,15 @@ from ..data.requests import Requests
 from ..data.settings import TextFormat
 from ..data.table.blocks import in_batches
 from ..data.table.encoder import TableEncoder, require_known_values
-from ..data.table.schema import CELL, Schema
+from ..data.table.schema import Schema
 from ..data.table.values import read_labels
+from ..modules.base_model import mean_score
 from ..modules.model import places_per_batch
 from .building import best_models
 from .results import ADAPTED, BASE, CONSTANT, GAIN, Evaluation
 from .run import Run
 from .scoring import batched, evaluating, held_out
-from .table_scoring import measure
+from .table_scoring import Measured, measure
 from .world import World
 
 
@@ -37,7 +38,7 @@ def evaluate_on_ranks(
         _from_file(run, world, schema, file, text) if file else (partial(held_out, run, world, split), 0)
     )
 
-    def judged(score: Callable[[Batch], torch.Tensor]) -> dict:
+    def judged(score: Callable[[Batch], torch.Tensor]) -> dict[str, Measured]:
         return measure(world, schema, ((batch, score(batch)) for _, batch in batched(run, world, requests())))
 
     mean = schema.target.mean
@@ -47,7 +48,7 @@ def evaluate_on_ranks(
         raise QuorankError(f"there is no labelled row in {on}")
     for name, members in best_models(run, world).items():
         with evaluating(*members):
-            systems[name] = judged(lambda batch, m=members, n=name: sum(x(batch, n == ADAPTED) for x in m) / len(m))
+            systems[name] = judged(lambda batch, m=members, n=name: mean_score(m, batch, n == ADAPTED))
     if ADAPTED in systems and BASE in systems:
         systems[GAIN] = {metric: value.minus(systems[BASE][metric]) for metric, value in systems[ADAPTED].items()}
     return Evaluation(
@@ -68,7 +69,7 @@ def _from_file(
     source, names = encoder.open(file, text, labelled=True)
     table = source.read(names)
     (rows, request), labels = encoder(table), read_labels(table[schema.target.column], schema.target)
-    require_known_values(encoder.tally, run.data.catalogue.counts(CELL), schema, source.location)
+    require_known_values(encoder.tally, schema, source.location)
     known = np.flatnonzero(~np.isnan(labels))
     parts = partial(in_batches, rows.take(known), request[known], labels[known], places_per_batch(world.device))
     return lambda: (requests for _, requests in parts(world.rank, world.ranks)), len(labels) - len(known)

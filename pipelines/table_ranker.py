@@ -14,6 +14,7 @@ from ..data.errors import QuorankError
 from ..data.settings import TextFormat
 from ..data.table.blocks import in_batches
 from ..data.table.encoder import TableEncoder, require_known_values
+from ..modules.base_model import mean_score
 from ..modules.model import places_per_batch
 from .building import table_collator
 from .exported import ExportManifest
@@ -51,16 +52,16 @@ class TableRanker:
         for places, requests in in_batches(*self._encoder(table), scores, places_per_batch(self._device)):
             batch = self._collator(requests).map(lambda tensor: tensor.to(self._device))
             with torch.inference_mode():
-                mean = torch.stack([model(batch, adapter) for model in self._models]).mean(0)[batch.mask].double()
+                mean = mean_score(self._models, batch, adapter)[batch.mask].double()
             scores[places] = (mean.sigmoid() if self.schema.target.task == "binary" else mean).cpu().numpy()
         return scores
 
     def score_file(self, location: str | Path, text: TextFormat | None, adapter: bool) -> Iterator[pa.Table]:
         """Yield the id columns and `score`. A file is read whole only if a row's score depends on other rows."""
         source, names = self._encoder.open(location, text, labelled=False)
-        kept = [name for name in self.schema.named("id") if name in names and name != "score"]
+        kept = [name for name in self._encoder.ids if name in names and name != "score"]
         whole = self.schema.group or self.schema.temporal
         yield source.schema(kept).append(pa.field("score", pa.float64())).empty_table()
         for rows in [source.read(names)] if whole else source.batches(names):
             yield pa.table({name: rows[name] for name in kept} | {"score": self.score(rows, adapter)})
-        require_known_values(self.tally, self._collator.counts, self.schema, source.location)
+        require_known_values(self.tally, self.schema, source.location)

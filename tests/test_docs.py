@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 import pytest
 from helpers import held_out_requests
 
-from quorank.data.synthetic import write_synthetic_log
+from quorank.data.synthetic import write_synthetic_log, write_synthetic_table
 from quorank.pipelines.cli.main import run as quorank
 from quorank.pipelines.settings import settings_from
 
@@ -27,8 +27,11 @@ ROOT = Path(__file__).parents[1]
 PAGES = [
     "README.md",
     *(f"docs/{name}.md" for name in ("install", "data", "embeddings", "model", "training", "cluster", "ranking")),
+    "docs/tables.md",
+    "docs/tuning.md",
+    "docs/architecture.md",
 ]
-BENCHMARK_PAGES = ["docs/accuracy.md", "docs/speed.md"]
+BENCHMARK_PAGES = ["docs/accuracy.md", "docs/speed.md", "docs/table-results.md", "docs/tuning-results.md"]
 PATH = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "GLOO_SOCKET_IFNAME": "lo"}
 
 
@@ -75,6 +78,12 @@ def write_inputs(folder):
     with zipfile.ZipFile(folder / "ml-latest-small.zip", "w") as archive:
         for name in ("ratings.csv", "movies.csv"):
             archive.write(folder / name, f"ml-latest-small/{name}")
+    clicks = pq.read_table(write_synthetic_table(folder / "source" / "clicks.parquet", 1500, noise=2))
+    clicks = clicks.rename_columns({"label": "clicked", "noise0": "shop", "noise1": "price"})
+    pyarrow.csv.write_csv(clicks, folder / "clicks.csv")
+    pyarrow.csv.write_csv(clicks.drop_columns("clicked")[:20], folder / "new-clicks.csv")
+    headless = pyarrow.csv.WriteOptions(include_header=False, delimiter="\t")
+    pyarrow.csv.write_csv(clicks.select(["clicked", "shop", "price"]), folder / "criteo.txt", headless)
     shutil.copytree(ROOT / "configs", folder / "configs")
 
 
@@ -87,6 +96,8 @@ def run_line(line):
     elif words[:2] == ["python", "tests/faults.py"]:  # test_faults.py makes the kills.
         assert words[2] in subprocess.check_output([sys.executable, ROOT / words[1], "--help"], text=True)
     elif words[0] == "quorank":
+        if "tune" in words:  # A budget is there to be used up.
+            words += ["--max-trials", "2", "--workers", "0"]
         # test_slurm.py has the cluster. Here a job is checked, and its command is then run in place.
         commands = (
             [["submit", "--dry-run", *words[2:]], words[words.index("--") + 1 :]]
@@ -115,31 +126,40 @@ def test_every_command_and_snippet_of_the_manual_runs(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", BENCHMARK_PAGES)
-def test_the_benchmark_commands_run(data, tmp_path, monkeypatch, capsys, page):
+def test_the_benchmark_commands_run(data, tmp_path, monkeypatch, page):
     ((_, block),) = blocks(page)
     _, script, *arguments = shlex.split(block)
-    benchmark = importlib.import_module(script.removesuffix(".py").replace("/", "."))
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    benchmark = importlib.import_module(Path(script).stem)
     for name in ("movielens-1m", "amazon-beauty", "movietweetings"):
         write_synthetic_log(tmp_path / "logs" / name, 200, 9000)
         pq.write_table(
             pa.Table.from_pylist(held_out_requests(data)[:10]), tmp_path / "logs" / name / "requests.parquet"
         )
     monkeypatch.chdir(tmp_path)
-    if page == "docs/speed.md":
-        for name, value in {"PLAIN_BATCH": 8, "REPEATS": 1, "WINDOW_STEPS": 2}.items():
-            monkeypatch.setattr(benchmark, name, value)
-        arguments += ["--events", "10000"]
-    else:
-        shutil.copy(ROOT / page, tmp_path)
+    shutil.copy(ROOT / page, tmp_path)
+    monkeypatch.setattr("pages.DOCS", tmp_path)
+    monkeypatch.setattr(sys, "argv", [script, *arguments])
+    if page == "docs/accuracy.md":
         short = {"base.max_steps": 1, "adapter.max_steps": 1}
         monkeypatch.setattr(benchmark, "settings_from", lambda values: settings_from(short | values))
         monkeypatch.setattr(benchmark, "COMPRESSIONS", (16,))
         monkeypatch.setattr(benchmark, "DOCS", tmp_path)
         monkeypatch.setattr(benchmark, "ProcessPoolExecutor", lambda jobs: nullcontext(SimpleNamespace(map=map)))
-    monkeypatch.setattr(sys, "argv", [script, *arguments])
+    elif page == "docs/speed.md":
+        monkeypatch.setattr("contests.embedding_bag._IDS", [2000, 5000])
+        sys.argv += ["--only", "bags"]
+    elif page == "docs/table-results.md":
+        monkeypatch.setattr(benchmark, "write_synthetic_table", lambda path, rows: write_synthetic_table(path, 999, 0))
+        sys.argv += ["--only", "planted"]
+    else:
+        result = {"best": 0.5, "test": 0.5, "trials": 1, "used": 1, "curve": [(1, 0.5)]}
+        monkeypatch.setattr(benchmark, "prepare_data", lambda *arguments: None)
+        monkeypatch.setattr(benchmark, "measure", lambda *arguments: result)
+        monkeypatch.setattr(benchmark, "ProcessPoolExecutor", lambda *_, **__: nullcontext(SimpleNamespace(map=map)))
     benchmark.main()
-    result = capsys.readouterr().out if page == "docs/speed.md" else (tmp_path / "accuracy.md").read_text()
-    assert result.count("\n| ") >= 11 and result != (ROOT / page).read_text()
+    written, before = (tmp_path / Path(page).name).read_text(), (ROOT / page).read_text()
+    assert written != before and written.count("\n| ") == before.count("\n| ")
 
 
 def test_every_page_is_run_and_its_links_lead_somewhere():

@@ -126,7 +126,7 @@ def test_a_file_as_people_save_it_gives_the_clean_files_data(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "leak", [lambda y: y * 3.5, lambda y: [None if v else 1.0 for v in y], lambda y: y.astype(str)]
+    "leak", [lambda y: y * 3.5, lambda y: [None if v else 1.0 for v in y], lambda y: np.where(y, "a|buy", "a|b")]
 )
 def test_a_column_that_gives_the_label_away_is_named(tmp_path, leak):
     columns = without(mixed(), "amount")
@@ -144,6 +144,8 @@ def test_a_column_that_gives_the_label_away_is_named(tmp_path, leak):
         ({}, {"roles": ("shop:numeric",)}, "must hold numbers"),
         ({}, {"split": "time"}, "--time"),
         ({}, {"split": "group"}, "--split-by"),
+        ({}, {"split_by": "shop", "group": "request"}, "several values"),
+        ({}, {"split_by": "shop", "split": "random"}, "--split group"),
         ({}, {"items": "items.csv"}, "is for logs"),
     ],
 )
@@ -394,3 +396,46 @@ def test_a_logs_items_take_crosses_from_a_list(tmp_path):
     (edge,) = data.manifest.edges["price:2"]
     assert len(set(zip(cells.values, ids % 3, ids * 1.5 < edge, strict=True))) == len(set(cells.values)) == 6
     assert "feature a x b is not used" in data.manifest.report.notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("cells", "role"),
+    [
+        ([f"10.0.{n % 9}.{n % 7}" for n in range(200)], "categorical"),
+        ([f"${n % 90}.50" for n in range(200)], "numeric"),
+        ([f"2024-01-{n % 28 + 1:02d}" if n % 3 else "NA" for n in range(200)], "time"),
+        (["a|b", *(f"title {n}" for n in range(199))], "id"),
+        (pa.array(range(200), pa.duration("s")), "numeric"),
+        (pa.array([[0.5, 1.5]] * 200), "ignore"),
+        (pa.nulls(200, pa.timestamp("s")), "ignore"),
+    ],
+)
+def test_awkward_columns_get_a_role_and_cost_no_rows(tmp_path, cells, role):
+    rows = pa.table({"odd": cells, "x": np.arange(200) % 7, "label": ["NA", *["0.00", "1.00"] * 99, "1"]})
+    if rows["odd"].type == pa.string():
+        pyarrow.csv.write_csv(rows, tmp_path / "rows.csv")
+        rows = tmp_path / "rows.csv"
+    manifest = table_of(tmp_path, rows).manifest
+    assert (manifest.table.columns[0].role, manifest.table.target.task) == (role, "binary")
+    assert (manifest.table.split, manifest.report.events) == ("random", 199)
+
+
+def test_a_long_lived_group_neither_trains_on_the_future_nor_shows_its_labels(tmp_path):
+    columns = without(mixed(), "amount") | {"timestamp": np.arange(1500) // 5 + np.arange(1500) % 5 * 20}
+    data = table_of(tmp_path, columns, group="request")
+    split = Store(data.folder).read("split")
+    assert columns["timestamp"][split == TRAIN].max() < columns["timestamp"][split == VALIDATION].min()
+    with pytest.raises(QuorankError, match="would leak"):
+        rate = Feature(statistic="rate", by="shop", window=50, buckets=4)
+        apply_features(data.folder, tmp_path / "rates", FeatureList(features=(rate,)))
+
+
+def test_rows_whose_past_is_not_known_are_counted(tmp_path, planted):
+    rows, data = planted
+    apply_features(data.folder, tmp_path / "all", FeatureList(features=tuple(STATISTICS[:2])))
+    encoder = TableEncoder(tmp_path / "all", Dataset(tmp_path / "all").manifest.table)
+    later = rows["timestamp"][-1].as_py() + np.array([10, 4000, 9000])
+    encoder(rows[:3].set_column(0, "timestamp", [later]).drop_columns("label"))
+    assert {name: count for name, count in (+encoder.tally).items() if "pasts" in name} == {
+        "unknown pasts of rate() by card over 3600": 2
+    }

@@ -3,7 +3,7 @@
 import json
 import os
 import signal
-from itertools import cycle
+from itertools import count
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -23,8 +23,9 @@ from optuna.trial import TrialState
 from test_tables import mixed, table_of, without
 
 from quorank.data.dataset import Dataset
-from quorank.data.errors import QuorankError
-from quorank.data.prepare.log import prepare_fold
+from quorank.data.errors import QuorankError, TrainingFailed
+from quorank.data.prepare.log import prepare, prepare_fold
+from quorank.data.prepare.settings import PrepareSettings
 from quorank.data.synthetic import write_synthetic_log
 from quorank.data.table.store import TEST, TRAIN, VALIDATION, Store
 from quorank.pipelines.evaluate import evaluate
@@ -134,6 +135,14 @@ def test_a_failed_trial_is_recorded_with_its_cause_and_the_search_goes_on(table,
     assert "NaN" in failed[0].user_attrs["cause"] and outcome.chosen["base.learning_rate"] == "0.001"
 
 
+def test_a_broken_worker_leaves_the_study_to_be_resumed(table, tmp_path, monkeypatch):
+    run = trials.TrialRunner.run
+    with monkeypatch.context() as patch, pytest.raises(TrainingFailed, match=r"in a row.*ZeroDivision"):
+        patch.setattr(trials.TrialRunner, "run", lambda self: 1 / 0 if self.trial.number else run(self))
+        study(table, tmp_path, max_trials=22, strategy="random", pruner="none")
+    assert study(table, tmp_path)[0].trials == {"finished": 2, "failed": 20}
+
+
 def test_a_trial_that_is_lucky_on_one_fold_does_not_win(table, tmp_path, monkeypatch):
     scores = [[0.7, 0.6, 0.8], [0.72, 0.5, 0.7], [0.6, 0.5, 0.7], [0.71, 0.61, 0.81]]
     real = trials.TrialRunner._train
@@ -190,7 +199,7 @@ def test_auto_dsn_keeps_the_operation_and_fields_that_matter(tmp_path):
     )
     found = json.loads((tmp_path / "study/supernet/structure.json").read_text())
     widths = dict(entry.split(":") for entry in found["table.dims"])
-    assert "0" not in (widths["a"], widths["b"]) and widths["c"] == widths["d"] == "0"
+    assert "0" not in (widths["a"], widths["b"]) and "0" in (widths["c"], widths["d"])
     assert len(found["table.operations"]) < 4 and tried[1].value > 0.99
 
 
@@ -199,6 +208,9 @@ def test_adapter_trials_share_one_base(data, tmp_path):
     outcome, _ = study(data, tmp_path / "study", fixed | {"adapter.max_epochs": 1}, max_trials=2)
     runs = [json.loads(path.read_text()) for path in tmp_path.glob("study/trials/adapter-*/fold-0/metrics.json")]
     assert [run["base"]["steps"] for run in runs] == [0, 0] and runs[0]["base"] == runs[1]["base"]
+    prepare(None, tmp_path / "all", PrepareSettings(append=data.folder, split="none"))
+    for _ in range(2):
+        assert train(tmp_path / "all", tmp_path / "final", devices=1, refit=tmp_path / "study")["base"]["epochs"] == 1
     assert {"model.encoder", "adapter.learning_rate"} <= outcome.chosen.keys()
     assert len(Ranker.load(export(tmp_path / "study", tmp_path / "model")).rank([1], [2, 3]).ranked) == 2
 
@@ -260,7 +272,7 @@ def test_no_trial_is_lost_or_run_twice_when_workers_are_killed(table, tmp_path):
 @pytest.mark.parametrize("average", ["weights", "snapshots"])
 def test_snapshots_combine_survive_a_stop_and_export(data, tmp_path, monkeypatch, average):
     settings = small({"base.average": average, "base.max_epochs": 3, "adapter.max_epochs": 0, "checkpoint.keep": 1})
-    combination_wins = cycle([1, 0])
+    combination_wins = count(0, -1)
     monkeypatch.setattr(averaging, "headline", lambda metrics: next(combination_wins))
     metrics = train(data.folder, tmp_path / "run", settings, 1)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):

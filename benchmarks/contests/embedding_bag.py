@@ -45,7 +45,7 @@ def _race(bench: Bench, dim: int, skewed: bool) -> Row:
             torch.autograd.backward(vectors, gradients)
             optimizer.step()
 
-    label = f"dimension {dim}, {'skewed' if skewed else 'uniform'} ids"
+    label = f"`QRFeatures`, dimension {dim}, {'skewed' if skewed else 'uniform'} ids"
     return ratio(label, *bench.rates((quorank, _STEPS), (dlrm, _STEPS)), goal=3)
 
 

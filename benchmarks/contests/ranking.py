@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from plain import Plain
+from torch import Tensor
 
 from quorank.pipelines.export import export
 from quorank.pipelines.ranker import Ranker
@@ -21,15 +22,20 @@ Rows = list[dict[str, Any]]
 
 
 @torch.inference_mode()
-def _plainly(model: Plain, index: dict[int, int], rows: Rows, size: int) -> list[list[int]]:
-    ranked, device = [], model.items.weight.device
-    for chunk in (rows[start : start + size] for start in range(0, len(rows), size)):
-        histories = [[index.get(item, 0) for item in row["history"][-_HISTORY:]] for row in chunk]
-        candidates = torch.tensor([[index.get(item, 0) for item in row["candidates"]] for row in chunk], device=device)
-        padded = torch.tensor([row + [0] * (_HISTORY - len(row)) for row in histories], device=device)
-        orders = model(padded, candidates).argsort(1, descending=True).tolist()
-        ranked += [[row["candidates"][place] for place in order] for row, order in zip(chunk, orders, strict=True)]
-    return ranked
+def _plainly(model: Plain, index: dict[int, int], rows: Rows) -> None:
+    device = model.items.weight.device
+    for row in rows:
+        history = [index.get(item, 0) for item in row["history"][-_HISTORY:]]
+        candidates = torch.tensor([[index.get(item, 0) for item in row["candidates"]]], device=device)
+        scores = model(torch.tensor([history + [0] * (_HISTORY - len(history))], device=device), candidates)[0]
+        _ = scores.tolist(), [row["candidates"][place] for place in scores.argsort(descending=True).tolist()]
+
+
+@torch.inference_mode()
+def _plainly_in_bulk(model: Plain, index: Tensor, histories: Tensor, candidates: Tensor) -> None:
+    """From padded arrays of ids, which an array maps to indices."""
+    for history, ids in zip(histories.split(_PLAIN_BATCH), candidates.split(_PLAIN_BATCH), strict=True):
+        ids.gather(1, model(index[history], index[ids]).argsort(1, descending=True)).cpu()
 
 
 def _singly(ranker: Ranker, rows: Rows, adapter: bool) -> None:
@@ -47,14 +53,17 @@ def contest(bench: Bench) -> Iterator[Row]:
     histories = pq.read_table(requests)["history"].to_pylist()
     for width, count in ((20, 3000), (1000, 512)):
         rows = [{"history": h, "candidates": rng.choice(ids, width, False).tolist()} for h in histories[:count]]
+        padded = [(row["history"][-_HISTORY:] + [0] * _HISTORY)[:_HISTORY] for row in rows]
+        arrays = [index.get(item, 0) for item in range(10_000)], padded, [row["candidates"] for row in rows]
+        arrays = tuple(map(np.array, arrays))
         for adapter in (True, False):
             plain = Plain(len(ids) + 1, 0, "gru4rec", _HISTORY, adapter).eval().to(bench.device)
             label, some = f"{width:,} candidates, {'adapted' if adapter else 'base'}", rows[:200]
-            singly = partial(_singly, ranker, some, adapter), partial(_plainly, plain, index, some, 1)
+            singly = partial(_singly, ranker, some, adapter), partial(_plainly, plain, index, some)
             yield ratio(f"singly, {label}", *bench.rates(*((side, len(some)) for side in singly)), goal=3)
             bulk = (
                 partial(ranker.rank_table, pa.Table.from_pylist(rows), adapter),
-                partial(_plainly, plain, index, rows, _PLAIN_BATCH),
+                partial(_plainly_in_bulk, plain, *(torch.tensor(array, device=bench.device) for array in arrays)),
             )
             yield ratio(f"in bulk, {label}", *bench.rates(*((side, count) for side in bulk)), goal=3)
     command = partial(quorank, "rank", folder / "model", requests, "--out", folder / "ranked.parquet")

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from quorank.data.fields import split_cells
+from quorank.data.hashing import key_of
 from quorank.pipelines.evaluate import evaluate
 from quorank.pipelines.history import read_history
 from quorank.pipelines.train import train
@@ -89,8 +90,8 @@ def peer_best(bench: Bench, log: str, peer: str) -> dict[str, float]:
     """The point of its curves that validates best. A finished curve is kept in the work folder."""
     folder, points, (limit, grid) = bench.work / f"peers-{log}", [], GRIDS[log, peer]
     _write_inputs(bench, log, folder)
-    for place, settings in enumerate(grid):
-        if not (curve := folder / f"{peer}-{place}.jsonl").exists():
+    for settings in grid:
+        if not (curve := folder / f"{peer}-{key_of(limit, json.dumps(settings))}.jsonl").exists():
             script = Path(__file__).parents[1] / "peers" / "sasrec.py"
             command = [bench.peers, script, peer, folder, limit, json.dumps(settings)]
             curve.write_bytes(subprocess.check_output(list(map(str, command)), cwd=folder))
@@ -113,7 +114,13 @@ def _race(bench: Bench, log: str, peer: str, curve: list[dict[str, Any]]) -> Row
     seconds = bench.seconds(both_commands)
     gauc = evaluate(folder / "run", source / "requests.parquet", devices=1).systems["base"]["gauc"].mean
     lead = best["seconds"] / seconds
-    return Row(label, f"{gauc:.4f} in {seconds:.0f} s", theirs, f"{lead:.1f}x", judged("5x", lead >= 5))
+    return Row(
+        label,
+        f"{gauc:.4f} in {seconds:.0f} s",
+        theirs,
+        f"{lead:.1f}x",
+        judged("5x", lead >= 5 and gauc >= best["requests"]),
+    )
 
 
 def contest(bench: Bench) -> Iterator[Row]:

@@ -47,7 +47,13 @@ def _trained(bench: Bench, log: str, settings: Mapping[str, Any]) -> Path:
 
 
 def _plain(bench: Bench, log: str, encoder: str, history: int, stage: str) -> list[float]:
-    data, size = bench.data(log), 256 if bench.device.type == "cpu" else 2048
+    """At the better of two batch sizes. Where a small batch is slow already, a large one only leaves the cache."""
+    small = _plain_at(bench, log, encoder, history, stage, 256)
+    return max(small, _plain_at(bench, log, encoder, history, stage, 2048), key=np.median) if small[0] > 4000 else small
+
+
+def _plain_at(bench: Bench, log: str, encoder: str, history: int, stage: str, size: int) -> list[float]:
+    data = bench.data(log)
     sampler = Sampler(Pools.read(data.folder / "pools"), 19)
     requests = training_stream(data, EventOrder(history), sampler, size, seed=0).requests(0)
     arrays = requests.sequences.padded(0, history), np.maximum(requests.candidates, 0), requests.user, requests.labels

@@ -21,7 +21,7 @@ def add_listed(
     """Edges that `edges` lacks are fitted and added. Returns lines for the report."""
     notes = []
     for feature in listed.features:
-        owners = [
+        owners: list[Owner] = [
             owner
             for owner, file in files.items()
             if feature.columns <= {f.column for f in file.features if f.name in maker.catalogue.fields}

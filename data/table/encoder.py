@@ -20,7 +20,7 @@ from .computing import Computer
 from .features import Feature
 from .rows import Rows
 from .schema import CELL, Fitted, Schema
-from .values import MISSING, keys_of, read_labels, read_values
+from .values import MISSING, keys_of, named_like_an_id, read_labels, read_values
 
 KEYS = f"{CELL}.keys.npy"
 
@@ -58,11 +58,13 @@ class TableEncoder:
         self._history = {name: mapped(parent / FOLDER / file) for name, file in history_files(schema).items()}
         used = {name for fitted in schema.fitted for name in fitted.feature.columns} | self._history.keys()
         self.needed = [column.name for column in schema.columns if column.name in used | {schema.group}]
+        self.ids = [c.name for c in schema.columns if c.role == "id" or named_like_an_id(c.name)]
+        """The columns that tell a reader which row is which."""
 
     def open(self, location: str | Path, text: TextFormat | None, labelled: bool) -> tuple[Source, list[str]]:
         """Return the file and the columns to read: those needed, its ids, and the labels if they have a use."""
         source, label = Source(location, self.needed, text), self.schema.target.column
-        optional = [*self.schema.named("id"), *[label] * (label in self._history)]
+        optional = [*self.ids, *[label] * (label in self._history)]
         names = [*self.needed, *[label] * labelled, *filter(source.has, optional)]
         for name in names:
             source.require(name)
@@ -87,6 +89,11 @@ class TableEncoder:
         for fitted, indices in zip(schema.fitted, cells, strict=True):
             if not (fitted.derived or fitted.multi):
                 self.tally[f"unknown values of {fitted.feature.source}"] += int((indices == fitted.first).sum())
+        for feature in schema.temporal:
+            times, since = column(str(schema.time)), self._history[str(schema.time)][-1]
+            given = times[~np.isnan(column(schema.target.column))] if feature.statistic == "rate" else times
+            starts, first_given = times - (feature.window or 0), np.nanmin(given, initial=np.inf)
+            self.tally[f"unknown pasts of {feature.source}"] += int(((starts > since) & (starts < first_given)).sum())
         numbers = [normalised(computer.numbers(f), schema.knots[name]) for name, f in numeric_sources(schema).items()]
         singles = [indices for indices in cells if not isinstance(indices, Jagged)]
         rows = Rows(
@@ -101,12 +108,9 @@ def _matrix(columns: list[np.ndarray], rows: int, dtype: type) -> np.ndarray:
     return np.stack(columns, 1) if columns else np.zeros((rows, 0), dtype)
 
 
-def require_known_values(tally: Mapping[str, int], counts: np.ndarray, schema: Schema, location: str) -> None:
-    """A column of a few common values that are all new is spelled another way, and its scores would mean little."""
-    for fitted in schema.fitted:
-        common = fitted.size <= 100 and counts[fitted.first + 1 : fitted.first + fitted.size].min(initial=50) >= 50
-        unknown = tally.get(f"unknown values of {fitted.feature.source}", 0)
-        if common and schema.split != "time" and unknown == tally["rows"] >= 50:
-            raise QuorankError(
-                f"{location}: the model knows no value of {fitted.feature.source}; spell them as in training"
-            )
+def require_known_values(tally: Mapping[str, int], schema: Schema, location: str) -> None:
+    """Fallbacks alone would give scores that look right and mean little."""
+    names = schema.named("categorical")
+    strange = [name for name in names if tally.get(f"unknown values of {name}") == tally.get("rows", 0) >= 50]
+    if len(strange) > max(len(names) / 2, 1):
+        raise QuorankError(f"{location}: the model knows no value of {', '.join(strange)}; spell them as in training")

@@ -12,7 +12,9 @@ from ..settings import Section, read_yaml
 
 Statistic = Literal["count", "rate", "sum", "mean", "distinct", "since_last"]
 KINDS = ("buckets", "temporal", "crosses")
-"""What a search can look for."""
+"""What a search looks for by default."""
+RECENT_RATES = "recent-rates"
+"""Label rates over short windows. They are worthless unless the rows to be ranked come with the latest labels."""
 LIST_FILE = "features.yaml"
 MAX_FEATURES = 2000
 _OF_A_COLUMN = ("sum", "mean", "distinct")

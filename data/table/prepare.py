@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from ..dataset import Dataset, Report
 from ..errors import QuorankError, suggestion
 from ..folders import publishing
+from ..hashing import combined, numbered
 from ..jagged import Jagged
 from ..prepare.filters import Condition
 from ..prepare.settings import PrepareSettings
@@ -71,9 +72,16 @@ def _split_kind(schema: Schema, settings: PrepareSettings) -> Any:
         kind = "time" if by_time else "group" if settings.split_by else "time" if schema.time else "random"
     if kind == "last" or (kind == "time" and not schema.time) or (by_time and kind not in ("time", "none")):
         raise QuorankError("a table splits by random, group or none, or by time if --time names its time column")
+    if settings.split_by and kind not in ("group", "none"):
+        raise QuorankError(f"--split-by goes with --split group, not with a split by {kind}")
     if kind == "group" and not (settings.split_by or schema.group):
         raise QuorankError("--split group needs --split-by, the column whose values must not span splits")
     return kind
+
+
+def _orders_rows(times: np.ndarray) -> bool:
+    """A date that is often missing, or has few values, describes a row rather than placing it."""
+    return not np.isnan(times).mean() > 0.001 and len(np.unique(times[:: 1 + len(times) // 100_000])) >= 10
 
 
 class _Reading:
@@ -134,7 +142,7 @@ class _Reading:
             role = self.roles.get(name) or ("time" if name == self.time else "id" if name == self.group else None)
             role = role or infer_role(name, cells, self.source.typed, settings.list_separator)
             if role == "time":
-                times, column = read_times(cells, name, settings.time_format, None)
+                times, column = read_times(cells, name, settings.time_format, None, strict=name == self.time)
                 return column, times
             column = Column(name=name, role=role)
         return column, None if column.role in ("id", "ignore") else read_values(cells, column, settings.list_separator)
@@ -157,7 +165,7 @@ class _Reading:
             columns.append(column)
             if values is not None:
                 fresh.write(place, values)
-        times = [column.name for column in columns if column.role == "time"]
+        times = [c.name for place, c in enumerate(columns) if c.role == "time" and _orders_rows(fresh.read(place))]
         time = self.before.time if self.before else self.time or (times[0] if len(times) == 1 else None)
 
         usable = ~np.isnan(labels)
@@ -173,7 +181,10 @@ class _Reading:
         self._write("label", labels[rows])
         for ours, name in (("group", self.group), ("unit", self.unit)):
             if name:
-                self._write(ours, keys_of(self._cells(name), name, exact=True)[rows])
+                keys = keys_of(self._cells(name), name, exact=True)[rows]
+                if ours == "group" and self.earlier:  # Each file may number its groups afresh.
+                    keys = np.where(keys, combined(keys, np.full_like(keys, self.earlier.manifest.report.events)), 0)
+                self._write(ours, keys)
         total = len(self.store.read("label"))
         self.store.write("request", request_numbers(self.store.read("group")) if self.group else np.arange(total))
         schema = self.before or Schema(
@@ -184,4 +195,8 @@ class _Reading:
             split="none",
             separator=self.settings.list_separator,
         )
-        return schema.model_copy(), Report(rows_read=self.rows_read, dropped=dict(+self.dropped), requests={})
+        schema = schema.model_copy()
+        if self.group and time:
+            pairs = combined(self.store.read("request"), self.store.column(schema, time).view(np.uint64))
+            schema.groups_span_time = numbered(pairs)[1] > int(self.store.read("request").max()) + 1
+        return schema, Report(rows_read=self.rows_read, dropped=dict(+self.dropped), requests={})

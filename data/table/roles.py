@@ -1,18 +1,22 @@
 """Guess what a column is for from its name, type and values."""
 
+import re
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..fields import is_list, labels_of, numbers_of
+from ..fields import is_list, labels_of, numbers_of, without_gaps
 from ..vocabulary import Column as Cells
 from .schema import Role
-from .values import named_like_an_id
+from .values import named_like_an_id, unit_since_1970
 
 _SAMPLE = 100_000
-_NUMBER = r"(?i)^[($€£]?\s?[+\-\x{2212}]?[$€£]?\d?[\d.,' \x{a0}\x{202f}]*\d?(e[+-]?\d{1,3})?\s?[)%$€£]?$|^-?inf$"
-_NO_NUMBER = r"(?i)^(na|n/a|nan|null|none|-|\?)$"
-_DATE = r"(?i)^(\w{3}, )?(\d{4}([-/.]\d\d?){2}|(\d\d?[-/]){2}\d\d|(\d\d?\.){2}\d{4}|\d\d?[- /][a-z]{3,9}[- /]\d\d|[a-z]{3,9} \d\d?, \d{4})"
+_NUMBER = r"(?i)^[+-]?[$€£]?\s?[+-]?([\d,]*\.?\d+|\d+\.|[\d.]+,\d+|inf)(e[+-]?\d{1,3})?\s?[%$€£]?$"
+_DATE = (
+    r"(?i)^(\w{3}, )?(\d{4}([-/.]\d\d?){2}|(\d\d?[-/]){2}\d\d|(\d\d?\.){2}\d{4}"
+    r"|\d\d?[- /][a-z]{3,9}[- /]\d\d|[a-z]{3,9} \d\d?, \d{4})"
+)
 
 
 def _share(text: Cells, pattern: str) -> float:
@@ -22,33 +26,36 @@ def _share(text: Cells, pattern: str) -> float:
 def infer_role(name: str, cells: Cells, typed: bool, separator: str) -> Role:
     """In a `typed` file, text stays text even if it is all digits."""
     cell = cells.type.value_type if is_list(cells) else cells.type
-    if pa.types.is_nested(cell) or pa.types.is_binary(cell) or pa.types.is_large_binary(cell):
+    opaque = pa.types.is_nested(cell) or isinstance(cell, pa.BaseExtensionType) or "binary" in str(cell)
+    if opaque or cells.null_count == len(cells) or (is_list(cells) and pa.types.is_floating(cell)):
         return "ignore"
     if is_list(cells):
         return "multi"
+    if pa.types.is_temporal(cell):
+        return "time" if pa.types.is_timestamp(cell) or pa.types.is_date(cell) else "numeric"
     cells = cells.drop_null()
     if len(cells) > _SAMPLE:
         cells = cells.take(np.linspace(0, len(cells) - 1, _SAMPLE).astype(np.int64))
-    if pa.types.is_timestamp(cell) or pa.types.is_date(cell):
-        return "time"
     text = labels_of(cells, f"column {name!r}").drop_null()
     if not len(text):
         return "ignore"
     unique = len(text) >= 50 and pc.count_distinct(text).as_py() > 0.95 * len(text)
     is_text = pa.types.is_string(cell) or pa.types.is_large_string(cell)
-    if is_text and _share(text, _DATE) > 0.9:
+    if is_text and _share(without_gaps(text), _DATE) > 0.9:
         return "time"
-    if is_text and (pc.any(pc.match_substring(text, separator)).as_py() or _share(text, r"^\[.*\]$") > 0.9):
+    if is_text and (_share(text, re.escape(separator)) > 0.01 or _share(text, r"^\[.*\]$") > 0.9):
         return "multi"
     if named_like_an_id(name) or pa.types.is_boolean(cell) or (is_text and (typed or not _are_numbers(text))):
         return "id" if unique else "categorical"
     numbers = numbers_of(text if is_text else cells, f"column {name!r} (or give --roles NAME:categorical)")
+    if re.search(r"(?i)time|date|(^|_)(ts|at)$", name) and unit_since_1970(numbers):
+        return "time"
     counts_rows = unique and (np.diff(numbers) >= 1).all() and (numbers % 1 == 0).all()
     return "id" if counts_rows else "numeric"
 
 
 def _are_numbers(text: Cells) -> bool:
     """A few stray words among numbers are an error to report, not a reason to treat them all as names."""
-    text = text.filter(pc.invert(pc.match_substring_regex(text, _NO_NUMBER)))
+    text = without_gaps(text).drop_null()
     share = _share(text, _NUMBER)
     return (share == 1 or (share > 0.9 and pc.count_distinct(text).as_py() > 32)) and not _share(text, r"^0\d+$")

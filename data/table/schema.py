@@ -50,6 +50,7 @@ class Schema(BaseModel):
     """The column that orders the rows."""
     split: Literal["random", "time", "group", "none"]
     separator: str
+    groups_span_time: bool = False
     listed: FeatureList = FeatureList()
     fitted: list[Fitted] = []
     """The single-valued ones come first, in the order of a row's ids."""
@@ -96,6 +97,8 @@ class Schema(BaseModel):
             require(leaf.by, "categorical")
             if leaf.statistic and (self.time is None or self.split not in ("time", "none")):
                 raise QuorankError(f"feature {feature.name} needs a time column and --split time, or it would leak")
+            if leaf.statistic == "rate" and self.groups_span_time:
+                raise QuorankError(f"feature {feature.name} would leak: a group's later rows would show its labels")
             if leaf.part and not self.column(str(leaf.column)).dates:
                 raise QuorankError(f"feature {feature.name}: column {leaf.column!r} does not hold dates")
             if leaf.statistic == "distinct" or not (leaf.buckets or leaf.part):

@@ -21,19 +21,27 @@ def split_rows(store: Store, schema: Schema, settings: PrepareSettings, fold: in
     levels = 1 - _HELD_OUT * np.array([fold + 2, fold + 1, 1])
     if schema.split == "time":
         times = np.full(request.max() + 1, np.inf)
-        np.minimum.at(times, request, store.column(schema, str(schema.time)))
+        np.minimum.at(times, request, own := store.column(schema, str(schema.time)))
         place = times[request]
         cuts = _time_cuts(place, levels, settings, schema.column(str(schema.time)).dates, fold)
-    else:
-        units = request
-        if settings.split_by:
-            units = np.zeros(request.max() + 1, np.int64)
-            units[request] = numbered(store.read("unit"))[0]
-            units = units[request]
-        draws = uniforms(key_of(settings.seed, "split"), np.arange(units.max() + 1))
-        place, cuts = draws[units], np.quantile(draws, levels)
-    between = UNUSED if schema.split == "time" else TRAIN
-    return np.array([TRAIN, VALIDATION, between, TEST], np.int8)[np.searchsorted(cuts, place, side="right")]
+        split = np.searchsorted(cuts, place, side="right")
+        for code, name in ((0, "training"), (1, "validation")):
+            if not (split == code).any():
+                raise QuorankError(
+                    f"splitting by {schema.time!r} leaves no {name} rows; use other times or --split random"
+                )
+        # A group goes by its first row. Its rows past the next cut would have seen that split's.
+        split[split != np.searchsorted(cuts, own, side="right")] = 2
+        return np.array([TRAIN, VALIDATION, UNUSED, TEST], np.int8)[split]
+    units = request
+    if settings.split_by:
+        units = np.zeros(request.max() + 1, np.int64)
+        units[request] = (own := numbered(store.read("unit"))[0])
+        if ((units := units[request]) != own).any():
+            raise QuorankError(f"a group holds several values of --split-by {settings.split_by}; leave one out")
+    draws = uniforms(key_of(settings.seed, "split"), np.arange(units.max() + 1))
+    place, cuts = draws[units], np.quantile(draws, levels)
+    return np.array([TRAIN, VALIDATION, TRAIN, TEST], np.int8)[np.searchsorted(cuts, place, side="right")]
 
 
 def _time_cuts(times: np.ndarray, levels: np.ndarray, settings: PrepareSettings, dates: bool, fold: int) -> np.ndarray:

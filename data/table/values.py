@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numba import njit
 
 from ..errors import QuorankError
-from ..fields import Field, labels_of, numbers_of
+from ..fields import Field, labels_of, numbers_of, without_gaps
 from ..hashing import mix
 from ..jagged import Jagged
 from ..prepare.times import read_clock
@@ -51,15 +51,29 @@ def keys_of(cells: Cells, name: str, exact: bool = False) -> np.ndarray:
     return np.where(np.asarray(text.is_null()), MISSING, keys)[np.asarray(coded.indices)]
 
 
-def read_times(cells: Cells, name: str, time_format: str | None, known: Column | None) -> tuple[np.ndarray, Column]:
-    """Dates, and numbers that count from 1970 in any usual unit, become seconds."""
+def unit_since_1970(numbers: np.ndarray) -> float | None:
+    """How many of them make a second, if all are plausible dates."""
+    numbers = numbers[~np.isnan(numbers)]
+    return next((unit for unit in (1, 1e3, 1e6, 1e9) if (abs(numbers / unit - 2e9) < 1.7e9).all()), None)
+
+
+def read_times(
+    cells: Cells, name: str, time_format: str | None, known: Column | None, strict: bool = True
+) -> tuple[np.ndarray, Column]:
+    """Dates, and numbers that count from 1970 in any usual unit, become seconds.
+
+    Unless `strict`, the format is only the first thing to try, since a table's dates may be spelled in several ways.
+    """
+    if pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type):
+        cells = without_gaps(cells)
+    usual = known.reading if known else None if strict else time_format
     with duckdb.connect() as db:
         db.execute("SET TimeZone = 'UTC'")
         db.register("cells", pa.table({"time": cells.cast(pa.float64()) if pa.types.is_null(cells.type) else cells}))
-        clock = read_clock(db, "cells", f"column {name!r}", time_format, known and known.reading)
+        clock = read_clock(db, "cells", f"column {name!r}", time_format if strict else None, usual)
         times = np.asarray(db.sql(f"SELECT ({clock.sql})::DOUBLE FROM cells").to_arrow_table()[0])
     present = times[~np.isnan(times)]
-    unit = 1e6 if clock.dates else next((u for u in (1, 1e3, 1e6, 1e9) if (abs(present / u - 2e9) < 1.7e9).all()), None)
+    unit = 1e6 if clock.dates else unit_since_1970(present)
     if known and len(present) and (unit is None if known.dates else clock.dates):
         raise QuorankError(f"column {name!r} must hold {'dates' if known.dates else 'numbers'}, as it did in training")
     column = known or Column(name=name, role="time", dates=unit is not None, reading=clock.reading)
@@ -82,7 +96,8 @@ def read_values(cells: Cells, column: Column, separator: str) -> Any:
 
 
 def _words(cells: Cells, name: str) -> Cells:
-    return pc.utf8_lower(labels_of(cells, f"column {name!r}"))
+    words = without_gaps(pc.utf8_lower(labels_of(cells, f"column {name!r}")))
+    return pc.replace_substring_regex(words, r"^(-?\d+)[.,]0{1,2}$", r"\1")
 
 
 def infer_target(cells: Cells, name: str, positive: str | None) -> Target:
@@ -100,11 +115,13 @@ def infer_target(cells: Cells, name: str, positive: str | None) -> Target:
     if found <= {*_YES, *_NO} and found & {*_YES} and not {"0", "-1"} <= found:
         return Target(column=name, task="binary")
     try:
-        numbers_of(distinct, f"the label column {name!r}")
+        numbers = numbers_of(distinct, f"the label column {name!r}")
     except QuorankError as error:
         if len(words) == 2:
             raise QuorankError(f"the labels are {' and '.join(words)}; say which is wanted with --positive") from error
         raise QuorankError(f"{error}; labels are numbers, or two classes") from error
+    if len(words) == 2:
+        return Target(column=name, task="binary", classes=tuple(distinct.take(numbers.argsort()).to_pylist()))
     return Target(column=name, task="numeric")
 
 

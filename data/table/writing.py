@@ -3,7 +3,7 @@
 import tempfile
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +26,7 @@ from .rows import Rows
 from .schema import CELL, Fitted, Schema
 from .store import TEST, TRAIN, VALIDATION, Store
 
+_CODES: dict[Split, int] = {"train": TRAIN, "validation": VALIDATION, "test": TEST}
 _BLOCK_CELLS = 1 << 20
 _KEEPS_SINGLETONS_UP_TO = 1_000_000
 
@@ -52,7 +53,7 @@ def write_table(folder: Path, schema: Schema, report: Report, options: dict[str,
         logged=False,
         dates=False,
         ancestors=[],
-        options=options | {"spill": None},
+        options=dict[str, object](options, spill=None),
         sources=[],
         most_candidates=widest,
         report=report,
@@ -108,6 +109,8 @@ class _Writer:
             indices = indices_of(found, keys[-1], fitted)
             if multi:
                 bags.append(indices)
+                whole_bags = numbered(np.add.reduceat(found.values, found.offsets[:-1]))[0]
+                warnings += leak_note(feature.source, whole_bags, self.labels, self.training)
                 continue
             ids[:, place] = indices
             if feature.name in own:
@@ -134,9 +137,10 @@ class _Writer:
 
     def write_blocks(self, rows: Rows, seed: int) -> tuple[dict[Split, int], int]:
         request, rng = self.store.read("request"), np.random.default_rng(seed)
-        parts, widest = {split: Parts(self.folder, split) for split in ("train", "logged", "validation", "test")}, 1
+        parts: dict[Split, Parts] = {split: Parts(self.folder, split) for split in get_args(Split)}
+        widest = 1
         per_block = max(_BLOCK_CELLS // len(self.schema.fitted), 1)
-        for split, code in (("train", TRAIN), ("validation", VALIDATION), ("test", TEST)):
+        for split, code in _CODES.items():
             chosen = np.flatnonzero(self.split == code)
             number, count = numbered(request[chosen].astype(np.uint64))
             number = rng.permutation(count)[number]

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from ...data.errors import QuorankError, suggestion
 from ...data.prepare.settings import PrepareSettings
 from ...data.settings import TextFormat
-from ...data.table.features import KINDS
+from ...data.table.features import KINDS, RECENT_RATES
 from ...slurm.settings import Resources
 from ..settings import Cluster, Settings, checked, describe, load_settings
 from ..tuning.settings import SearchSettings
@@ -78,7 +78,9 @@ def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argum
     source = features.add_mutually_exclusive_group(required=True)
     source.add_argument("--budget", type=float, metavar="SECONDS", help="For the whole command.")
     source.add_argument("--list", type=Path, metavar="FILE", help="Apply this feature list, and search for nothing.")
-    features.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS, help="What to look for. By default all.")
+    features.add_argument(
+        "--kinds", nargs="+", choices=[*KINDS, RECENT_RATES], default=KINDS, help="By default all but the last."
+    )
     features.add_argument("--seed", type=int, default=0, help="For the samples and folds. [0]")
 
     train = command("train", "Start or resume a run.", "RUN", devices=True, data=Path)

@@ -29,6 +29,7 @@ SAMPLE_RUNGS = (1, 3, 9)
 _MOST_DEATHS = 2
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
+warnings.filterwarnings("ignore", "The reported value is ignored")
 warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
 
 
@@ -163,7 +164,7 @@ class Ledger:
         """Take over a dead worker's trial, or begin a new one. Yields it with its settings, or None if none is left."""
         with ExitStack() as held:
             with taking_turns(self.folder / TURN):
-                if trial := self._orphan() or self._new():
+                if not self.closed() and (trial := self._orphan() or self._new()):
                     held.enter_context(locked(self.folder_of(trial.number)))
                     values = self._values(trial)
                     chosen = trial, values
@@ -204,9 +205,18 @@ class Ledger:
                     shutil.rmtree(path, ignore_errors=True)
                     shutil.rmtree(path.with_name("rows"), ignore_errors=True)
 
-    def close(self) -> None:
-        """Time is up, so a dead worker's trial will not be taken over."""
-        for frozen in self.trials(TrialState.RUNNING):
-            if not lock_holder(self.folder_of(frozen.number)):
+    def closed(self) -> bool:
+        return self.study.user_attrs.get("closed", False)
+
+    def close(self, late: bool) -> bool:
+        """End the stage, unless a trial is at work. A dead worker's trial is given up only when it is too `late`."""
+        with taking_turns(self.folder / TURN):
+            if self.busy() or (self.trials(TrialState.RUNNING) and not late):
+                return False
+            for frozen in self.trials(TrialState.RUNNING):
                 cause = {"cause": "its worker stopped, and no time was left to go on with it"}
                 self._tell(optuna.Trial(self.study, frozen._trial_id), TrialState.FAIL, None, cause)
+            if late and not self.best():
+                return False
+            self.study.set_user_attr("closed", True)
+            return True

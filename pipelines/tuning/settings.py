@@ -12,7 +12,7 @@ class SearchSettings(Section):
     strategy: Literal["bayesian", "random", "grid", "evolutionary", "population"] = "bayesian"
     """population is population-based training, where poor trials go on from a good one's weights."""
     pruner: Literal["curve", "hyperband", "sample", "median", "none"] = "curve"
-    """How a trial ends early: by its extrapolated curve, by Hyperband over epochs or over the data, or by the median."""
+    """How a trial ends early: by its extrapolated curve, Hyperband over epochs or over the data, or the median."""
     folds: PositiveInt = Field(default=1, le=5)
     """A challenger must lead the best trial on each of this many validation folds in turn."""
     auto_dsn: bool = False

@@ -11,6 +11,8 @@ import optuna
 from optuna.trial import TrialState
 
 from ...data.hashing import key_of
+from ..history import read_history
+from ..progress import latest_progress
 from ..results import headline
 from ..run import Run
 from ..settings import Stage, settings_from
@@ -40,9 +42,12 @@ class TrialRunner:
     _pruned: bool = False
     _scores: dict[str, float] = field(default_factory=dict)
 
-    def _train(self, fold: int, name: str, more: Mapping[str, Any], offset: float | None) -> float:
+    def _train(self, fold: int, name: str, more: dict[str, Any], offset: float | None) -> float:
         """Scores are reported to the pruner plus `offset`, unless that is None."""
-        reported = 0
+        run = self.ledger.folder_of(self.trial.number) / name
+        # A trial that is taken over goes on from its last checkpoint.
+        saved = latest_progress(run / "checkpoints").total_steps
+        reported = sum(row["step"] <= saved and any("validation/" in key for key in row) for row in read_history(run))
 
         def watch(stage: Stage, _epoch: float, metrics: Mapping[str, float]) -> bool:
             nonlocal reported
@@ -51,7 +56,6 @@ class TrialRunner:
                 self._pruned = self.ledger.best() is not None and self.trial.should_prune()
             return self._pruned or self.out_of_time()
 
-        run = self.ledger.folder_of(self.trial.number) / name
         label = {"wandb.name": f"{run.parent.name}/{name}"}
         metrics = train_quietly(self.folds[fold], run, self.values | more | label, self.init, watch)
         stage = metrics[self.ledger.stage]

@@ -17,7 +17,8 @@ from ..settings import Settings
 from .settings import SearchSettings
 from .study import TURN, Outcome, plan_study
 
-_MOST_RESTARTS = 20
+_MOST_RESTARTS = 10
+"""Of each worker, with no trial validated in between."""
 
 
 def tune(
@@ -57,6 +58,10 @@ def _gpus() -> list[str]:
     return [str(number) for number, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
 
 
+def _validated_runs(folder: Path) -> int:
+    return sum(1 for _ in folder.glob("trials/*/*/metrics.json"))
+
+
 def _supervise(folder: Path, started: float, workers: int | None, may_use_gpus: bool) -> None:
     gpus = _gpus() if may_use_gpus else []
     workers = workers or len(gpus) or 1
@@ -69,7 +74,7 @@ def _supervise(folder: Path, started: float, workers: int | None, may_use_gpus: 
             )
             return start_child(stack, f"{__package__}.child", (folder, started, threads), env)
 
-        children, restarts, forwarded = [start(number) for number in range(workers)], 0, False
+        children, restarts, forwarded = [start(number) for number in range(workers)], list[int](), False
         while None in (codes := [child.poll() for child in children]) or (
             min(filter(None, codes), default=0) < 0 and not forwarded
         ):
@@ -79,7 +84,8 @@ def _supervise(folder: Path, started: float, workers: int | None, may_use_gpus: 
                     child.send_signal(received_signals[0])
             for number, code in enumerate(codes):
                 if code is not None and code < 0 and not forwarded:
-                    if (restarts := restarts + 1) > _MOST_RESTARTS:
+                    restarts.append(_validated_runs(folder))
+                    if restarts.count(restarts[-1]) > _MOST_RESTARTS * workers:
                         raise TrainingFailed(f"workers keep dying of {signal.Signals(-code).name}; see {folder}/trials")
                     print(f"A worker was killed by {signal.Signals(-code).name}; starting another", file=sys.stderr)
                     children[number] = start(number)

@@ -18,8 +18,8 @@ def meta_features(data: Dataset) -> dict[str, float]:
         sizes = {"events": report.events, "events a user": report.events / report.users}
         sizes |= {"events an item": report.events / report.items, "fields": len(data.manifest.fields)}
         return {name: math.log10(size) for name, size in sizes.items()} | {"logged": data.manifest.logged}
-    sizes = {"rows": report.events, "features": len(schema.fitted)}
-    sizes["rows a value"] = report.events * len(schema.fitted) / sum(fitted.size for fitted in schema.fitted)
+    values = sum(fitted.size for fitted in schema.fitted) / len(schema.fitted)
+    sizes = {"rows": report.events, "features": len(schema.fitted), "rows a value": report.events / values}
     return {name: math.log10(size) for name, size in sizes.items()} | {
         "numeric share": len(schema.knots) / len(schema.fitted),
         "rarer class": min(schema.target.mean, 1 - schema.target.mean) if schema.target.task == "binary" else 1,

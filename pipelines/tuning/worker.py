@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, get_args
 
@@ -96,15 +97,14 @@ class _Worker:
     ) -> None:
         """However small the budget, one trial is run, if only for a few steps."""
         failures = 0
-        while failures < _MOST_FAILURES_IN_A_ROW and not ledger.study.user_attrs.get("closed"):
-            if self.clock.elapsed() > until and (ledger.best() or ledger.busy()):
-                break
-            with ledger.next_trial() as chosen:
-                if chosen is None and ledger.busy():
-                    self._pause()  # One of those may yet die, and leave its trial to us.
-                    continue
+        while not ledger.closed():
+            late = self.clock.elapsed() > until and bool(ledger.best() or ledger.busy())
+            with nullcontext() if late else ledger.next_trial() as chosen:
                 if chosen is None:
-                    break
+                    # Until it is closed, a worker may yet die and leave its trial to us.
+                    if not ledger.close(late):
+                        self._pause()
+                    continue
                 trial, values = chosen
                 values = self.fixed | ({} if trial.user_attrs.get("defaults") else structure) | values | stage_only
                 if ledger.strategy == "population":
@@ -112,13 +112,9 @@ class _Worker:
                 parent = trial.user_attrs.get("parent")
                 start = init if parent is None else fold_run(ledger.folder_of(parent))
                 runner = TrialRunner(ledger, trial, values, folds, start, lambda: self.clock.elapsed() > until)
-                failures = 0 if self._try(runner, ledger.stage) else failures + 1
-        while ledger.busy():
-            self._pause()
-        with taking_turns(self.folder / TURN):
-            if ledger.best() and not ledger.busy():
-                ledger.close()
-                ledger.study.set_user_attr("closed", True)
+                failures = failures + 1 if (cause := self._try(runner, ledger.stage)) else 0
+            if failures == _MOST_FAILURES_IN_A_ROW:
+                raise TrainingFailed(f"{failures} trials in a row failed, the last with: {cause}")
 
     def _pause(self) -> None:
         self._stop_if_asked()
@@ -131,7 +127,8 @@ class _Worker:
                 requeue_if_running()
             raise Interrupted(f"stopped on a signal; the same command resumes {self.folder}")
 
-    def _try(self, runner: TrialRunner, stage: Stage) -> bool:
+    def _try(self, runner: TrialRunner, stage: Stage) -> str | None:
+        """Return the cause, if it failed."""
         try:
             self._stop_if_asked()
             state, value, facts = runner.run()
@@ -146,4 +143,4 @@ class _Worker:
         runner.ledger.record(runner.trial, state, value, facts | {"seconds": self.clock.elapsed()})
         result = facts.get("cause") or ("ended early" if value is None else f"{value:.4f}")
         print(f"{self.clock.elapsed():.0f} s: {stage} trial {runner.trial.number + 1}: {result}", file=sys.stderr)
-        return state != TrialState.FAIL
+        return facts.get("cause")

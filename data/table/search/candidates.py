@@ -51,7 +51,7 @@ def _windows(sample: Sample) -> list[float]:
     return [float(window) for window in ladder if 4 * span / len(times) <= window <= span / 4]
 
 
-def statistics(sample: Sample) -> Iterator[list[Feature]]:
+def statistics(sample: Sample, recent_rates: bool) -> Iterator[list[Feature]]:
     """First those of keys alone, then for each key those of the other columns."""
     schema, windows = sample.schema, _windows(sample)
     keys = schema.named("categorical")
@@ -59,8 +59,12 @@ def statistics(sample: Sample) -> Iterator[list[Feature]]:
     def each_window(statistic: Statistic, by: str, column: str | None = None) -> list[Feature]:
         return [Feature(statistic=statistic, by=by, column=column, window=w, buckets=COLUMN_BUCKETS) for w in windows]
 
-    simple: tuple[Statistic, ...] = ("count", "rate", "since_last")
-    yield [feature for by in keys for statistic in simple for feature in each_window(statistic, by)]
+    times = sample.column(str(schema.time))
+    # A model ranks without labels for a while, and a rate over all of the past hardly notices.
+    spans = [*windows * recent_rates, float(f"{2 * (times[sample.training - 1] - times[0]) or 1:.1g}")]
+    rates = [Feature(statistic="rate", by=by, window=w, buckets=COLUMN_BUCKETS) for by in keys for w in spans]
+    simple = [feature for by in keys for feature in each_window("count", by) + each_window("since_last", by)]
+    yield simple + rates * (not schema.groups_span_time)
     # A key of many values, such as a user or a card, is the likeliest to have a past that matters.
     for by in sorted(keys, key=lambda name: -sample.keep(Feature(column=name)).size):
         yield [

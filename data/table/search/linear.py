@@ -18,7 +18,7 @@ class Coded(NamedTuple):
 
 
 class FoldModel:
-    """L2-penalised logistic or least-squares regression on one-hot features, fitted a feature at a time by Newton steps.
+    """Penalised logistic or least-squares regression on one-hot features, by Newton steps on one feature at a time.
 
     Rows after the first `training` never train. They are the validation split.
     """

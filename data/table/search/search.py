@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 
 from ...statistics import auc
-from ..features import Feature, FeatureList
+from ..features import RECENT_RATES, Feature, FeatureList
 from . import candidates
 from .linear import FoldModel
 from .sample import Sample
@@ -128,7 +128,7 @@ class Search:
                 pass
         if "temporal" in kinds and self._sample.timed:
             until = 0.6 if "crosses" in kinds else 0.9
-            for group in candidates.statistics(self._sample):
+            for group in candidates.statistics(self._sample, RECENT_RATES in kinds):
                 if self._spent() < until:
                     self._select(group, until=until)
         if "crosses" in kinds:
