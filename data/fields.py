@@ -20,6 +20,8 @@ POPULARITY = "popularity"
 """Not a field of the data: a second way in which a run maps items to rows, by their number of training events."""
 MAX_FIELD_VALUES = 1024
 """Most values in one cell of a multi-valued column."""
+GROUP_MARK = "[ '\u00a0\u202f]"
+"""Between groups of digits, besides a comma or a point."""
 _NOT_A_NUMBER = ["na", "n/a", "nan", "nat", "null", "none", "-", "?"]
 
 
@@ -54,8 +56,9 @@ def without_gaps(text: Column) -> Column:
 def _plain_numbers(text: Column, what: str) -> Column:
     """Undo currency and percent signs, grouped digits and decimal commas, where a value can be read in only one way."""
     text = without_gaps(text)
-    if pc.any(pc.match_substring_regex(text, "[$€£%]")).as_py():
+    if pc.any(pc.match_substring_regex(text, f"[$€£%]|{GROUP_MARK}")).as_py():
         text = pc.replace_substring_regex(text, r"^(-?)[$€£]\s?|\s?[$€£%]$", r"\1")
+        text = pc.replace_substring_regex(text, GROUP_MARK + r"(\d{3})\b", r"\1")
     if not pc.any(pc.match_substring(text, ",")).as_py():
         return text
     for value in text.filter(pc.match_substring_regex(text, r"^[+-]?[1-9]\d{0,2},\d{3}$"))[:1]:

@@ -4,8 +4,8 @@
 then several interaction operations whose results are fused.
 """
 
-import math
 from collections.abc import Mapping, Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
@@ -43,7 +43,7 @@ class _Cross(nn.Module):
         self.both = nn.Linear(fields * settings.dim, 2 * settings.hidden)
 
     def forward(self, x: Tensor) -> Tensor:
-        return math.prod(self.both(x.flatten(1)).chunk(2, 1), start=x.new_ones(()))
+        return torch.mul(*self.both(x.flatten(1)).chunk(2, 1))
 
 
 class _SelfAttention(nn.Module):
@@ -74,8 +74,8 @@ class Interactions(nn.Module):
         if self.gates is not None:
             x = x * (2 * self.gates(x.mean(2)))[..., None]
         x = self.dropout(x)
-        first, *others = (self.operations[name](x) for name in operations or self.operations)
-        return self.dropout(torch.relu(sum(others, start=first)))
+        results = (self.operations[name](x) for name in operations or self.operations)
+        return self.dropout(torch.relu(reduce(torch.add, results)))
 
 
 class Fusion(nn.Module):

@@ -120,7 +120,10 @@ def test_a_file_as_people_save_it_gives_the_clean_files_data(tmp_path):
         for r in rows.to_pylist()
     ]
     clean = table_of(tmp_path / "clean", rows)
-    messy = table_of(tmp_path / "messy", "\n".join(["An export", "", "row_id;price;shop;tags;LABEL", *lines, ";;;;"]))
+    messy = table_of(
+        tmp_path / "messy",
+        "\n".join(["An export", "", "row_id;price;shop;tags;LABEL", *lines, "Total;5;;;120", ";;;;"]),
+    )
     headless = table_of(tmp_path / "headless", "\n".join(lines), label="c5", no_header=True)
     assert stored_rows(clean, "train") == stored_rows(messy, "train") == stored_rows(headless, "train")
 
@@ -404,6 +407,7 @@ def test_a_logs_items_take_crosses_from_a_list(tmp_path):
         ([f"10.0.{n % 9}.{n % 7}" for n in range(200)], "categorical"),
         ([f"${n % 90}.50" for n in range(200)], "numeric"),
         ([f"2024-01-{n % 28 + 1:02d}" if n % 3 else "NA" for n in range(200)], "time"),
+        ([f"{n} {n * 37 % 1000:03d},5" for n in range(1, 201)], "numeric"),
         (["a|b", *(f"title {n}" for n in range(199))], "id"),
         (pa.array(range(200), pa.duration("s")), "numeric"),
         (pa.array([[0.5, 1.5]] * 200), "ignore"),

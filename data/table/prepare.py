@@ -9,6 +9,7 @@ from typing import Any, cast, get_args
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ..dataset import Dataset, Report
@@ -91,6 +92,7 @@ class _Reading:
         self.settings, self.store, self.earlier, self.spilled = settings, store, earlier, scratch / "rows.parquet"
         self.before = earlier.manifest.table if earlier else None
         self.source = source = Source(location, [str(settings.label)], settings)
+        self.kept_rows: int | None = None
         self.dropped, self.rows_read = Counter[str](), 0
         self.label = source.require(str(settings.label), "--label")
         self.group = settings.group and source.require(settings.group, "--group")
@@ -132,7 +134,14 @@ class _Reading:
                 writer.write_batch(batch.rename_columns(stored.names))
 
     def _cells(self, name: str) -> pa.ChunkedArray:
-        return pq.ParquetFile(self.spilled).read([str(self.read_names.index(name))])[0]
+        return pq.ParquetFile(self.spilled).read([str(self.read_names.index(name))])[0][: self.kept_rows]
+
+    def _drop_total(self) -> None:
+        """A spreadsheet's last row may sum the others, which would turn a binary label into a number."""
+        if not self.source.typed and (first := self.source.columns[0]) in self.read_names:
+            totals = pc.match_substring_regex(self._cells(first), r"(?i)^\s*(grand )?(totals?|sum):?\s*$")
+            if pc.sum(totals).as_py() == 1 and totals[-1].as_py():
+                self.kept_rows, self.dropped["a total"] = len(totals) - 1, 1
 
     def _column(self, name: str) -> tuple[Column, Any]:
         cells, settings = self._cells(name), self.settings
@@ -156,6 +165,7 @@ class _Reading:
 
     def run(self) -> tuple[Schema, Report]:
         self._spill()
+        self._drop_total()
         cells = self._cells(self.label)
         target = self.before.target if self.before else infer_target(cells, self.label, self.settings.positive)
         labels = read_labels(cells, target)

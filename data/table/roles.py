@@ -6,13 +6,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..fields import is_list, labels_of, numbers_of, without_gaps
+from ..fields import GROUP_MARK, is_list, labels_of, numbers_of, without_gaps
 from ..vocabulary import Column as Cells
 from .schema import Role
 from .values import named_like_an_id, unit_since_1970
 
 _SAMPLE = 100_000
-_NUMBER = r"(?i)^[+-]?[$€£]?\s?[+-]?([\d,]*\.?\d+|\d+\.|[\d.]+,\d+|inf)(e[+-]?\d{1,3})?\s?[%$€£]?$"
+_NUMBER = (
+    r"(?i)^[+-]?[$€£]?\s?[+-]?(\d{1,3}(_\d{3})+([.,]\d+)?|[\d,]*\.?\d+|\d+\.|[\d.]+,\d+|inf)"
+    r"(e[+-]?\d{1,3})?\s?[%$€£]?$"
+)
 _DATE = (
     r"(?i)^(\w{3}, )?(\d{4}([-/.]\d\d?){2}|(\d\d?[-/]){2}\d\d|(\d\d?\.){2}\d{4}"
     r"|\d\d?[- /][a-z]{3,9}[- /]\d\d|[a-z]{3,9} \d\d?, \d{4})"
@@ -57,5 +60,5 @@ def infer_role(name: str, cells: Cells, typed: bool, separator: str) -> Role:
 def _are_numbers(text: Cells) -> bool:
     """A few stray words among numbers are an error to report, not a reason to treat them all as names."""
     text = without_gaps(text).drop_null()
-    share = _share(text, _NUMBER)
+    share = _share(pc.replace_substring_regex(text, GROUP_MARK + r"(\d{3})\b", r"_\1"), _NUMBER)
     return (share == 1 or (share > 0.9 and pc.count_distinct(text).as_py() > 32)) and not _share(text, r"^0\d+$")

@@ -44,7 +44,7 @@ def keys_of(cells: Cells, name: str, exact: bool = False) -> np.ndarray:
     except pa.ArrowNotImplementedError as error:
         raise QuorankError(f"column {name!r} has type {cells.type}; leave it out with --roles NAME:ignore") from error
     text = labels_of(coded.dictionary, f"column {name!r}")
-    filled = (text if exact or named_like_an_id(name) else pc.utf8_lower(text)).fill_null("")
+    filled = (text if exact or named_like_an_id(name) else pc.utf8_lower(pc.utf8_normalize(text, "NFKC"))).fill_null("")
     _, offsets, content = filled.buffers()
     starts = np.frombuffer(offsets or bytes(8), np.int64, len(filled) + 1, 8 * filled.offset)
     keys = _hash_texts(np.frombuffer(content or b"", np.uint8), starts)
