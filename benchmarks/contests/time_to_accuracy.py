@@ -22,6 +22,8 @@ from quorank.pipelines.train import train
 
 from .bench import LARGE, SMALL, Bench, Row, judged, quorank
 
+_MARGIN = 0.004
+"""Quorank stops only when it validates this much better, so that a lucky validation cannot end its race."""
 _SAMPLED = {"loss": "sampled_softmax", "n_negatives": 32}
 GRIDS: dict[tuple[str, str], tuple[int, list[dict[str, Any]]]] = {
     (SMALL, "RecTools"): (
@@ -101,7 +103,7 @@ def peer_best(bench: Bench, log: str, peer: str) -> dict[str, float]:
 
 def _race(bench: Bench, log: str, peer: str, curve: list[dict[str, Any]]) -> Row:
     best, folder, source = peer_best(bench, log, peer), bench.scratch(), bench.logs / log
-    steps = next((row["step"] for row in curve if row.get("validation/gauc", 0) >= best["validation"]), None)
+    steps = next((row["step"] for row in curve if row.get("validation/gauc", 0) >= best["validation"] + _MARGIN), None)
     label, theirs = f"{log}, {peer}", f"{best['requests']:.4f} in {best['seconds']:.0f} s"
     if steps is None:
         return Row(label, "not reached", theirs, "", judged("5x", False))
@@ -126,7 +128,7 @@ def _race(bench: Bench, log: str, peer: str, curve: list[dict[str, Any]]) -> Row
 def contest(bench: Bench) -> Iterator[Row]:
     for log in (SMALL, LARGE) if bench.peers else ():
         # With no decay, looking this often leaves the steps as they are in a default run's first epochs.
-        watching = {"base.validate_every_steps": 100, "base.decay": 1, "base.patience": 100, "base.max_steps": 800}
+        watching = {"base.validate_every_steps": 100, "base.decay": 1, "base.patience": 100, "base.max_steps": 1500}
         run = bench.scratch()
         train(bench.data(log).folder, run, bench.settings(watching | {"adapter.max_epochs": 0}), devices=1)
         for peer in ("RecTools", "RecBole"):

@@ -22,7 +22,7 @@ class AttentiveReadout(nn.Module):
 
     def forward(self, states: Tensor, history: History, last_only: bool) -> Tensor:
         current = history.at_last(states) if last_only else states
-        weights = self.weigh(torch.sigmoid(self.query(current)[:, :, None] + self.key(states)[:, None]))[..., 0]
+        weights = self.weigh((self.query(current)[:, :, None] + self.key(states)[:, None]).sigmoid_())[..., 0]
         attended = (weights * history.visible(last_only)) @ states
         return self.out(self.dropout(torch.cat([current, attended], -1)))
 
