@@ -1,5 +1,6 @@
 """Greedy selection: candidates race on growing samples, and a winner stays if a refit confirms it."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from itertools import combinations
 
@@ -16,6 +17,9 @@ _ROWS_A_ROUND, _LEAST_ROWS = 20_000_000, 4000
 _FINALISTS, _MOST_REFUSALS = 24, 3
 _BEAM, _DEEP_BACKTRACKS = 48, 4
 _MOST_FEATURES = 100
+_MOST_L2 = 32
+"""Many useless columns would push the one penalty so high that a strong feature could not show its strength."""
+_BARREN_KEYS = 4
 
 
 class Search:
@@ -45,7 +49,7 @@ class Search:
         """Walk the penalty while that helps. A candidate must beat the model after as many more sweeps as it gets."""
         self._control = self.model.refitted(_SWEEPS)
         for factor in (0.5, 2.0):
-            while self._spent() < 1 and 0.1 < factor * self._control.l2 < 300:
+            while self._spent() < 1 and 0.1 < factor * self._control.l2 <= _MOST_L2:
                 self.model, other = self._control, self._control.refitted(_SWEEPS, l2=factor * self._control.l2)
                 self._control = self.model.refitted(_SWEEPS)
                 if other.losses().sum() >= self._control.losses().sum():
@@ -68,7 +72,8 @@ class Search:
             runners = sorted(promises, key=promises.__getitem__, reverse=True) or runners[:_FINALISTS]
             if rows == everything or not promises:
                 return runners[:_FINALISTS]
-            runners, rows = runners[: max(len(runners) // 2, _FINALISTS)], min(2 * rows, everything)
+            hopeful = min(len(runners) // 2, sum(promise > 0 for promise in promises.values()))
+            runners, rows = runners[: max(hopeful, _FINALISTS)], min(2 * rows, everything)
 
     def _simplest(self, feature: Feature) -> Feature:
         """Drop the parts of a cross that it does as well without."""
@@ -82,10 +87,12 @@ class Search:
     def _select(self, runners: Sequence[Feature], sigmas: float = 1.5, until: float = 1.0) -> list[Feature]:
         """Keep those whose refit lowers the held-out loss by `sigmas` standard errors. Return them."""
         finalists, kept, refusals = self._race(runners, until), [], 0
+        # The best of n useless candidates promises about 2 ln n, since the folds count each pair of rows twice.
+        by_chance = sigmas**2 * math.log(len(self._promises) + 2)
         while finalists and refusals < _MOST_REFUSALS and self._spent() < 1 and len(self.found) < _MOST_FEATURES:
             if not refusals:
                 finalists.sort(key=lambda feature: -self._promise(feature, self._sample.training))
-            if self._promises[best := finalists.pop(0)] < sigmas**2 / 2:
+            if self._promises[best := finalists.pop(0)] < by_chance:
                 break
             best = self._simplest(best)
             trial = self.model.refitted(_SWEEPS, self._sample.coded(best, len(self._sample.labels)))
@@ -110,7 +117,8 @@ class Search:
         kept, beam, backtracks = [], parts, 0
         while beam and self._spent() < 1 and len(self.found) < _MOST_FEATURES:
             grown.update(beam)
-            if new := self._select(candidates.crosses(beam, parts)):
+            runners = candidates.crosses(beam, parts)
+            if new := self._select([f for f in runners if not backtracks or f not in self._promises]):
                 kept += new
                 beam, backtracks = [*parts, *kept], 0
                 continue
@@ -118,8 +126,13 @@ class Search:
                 (f for f in self._promises if f.cross and f not in grown), key=lambda f: -self._promises[f]
             )
             backtracks += 1
-            # Three columns can matter though no two of them do, so every pair gets its turn.
-            beam = [f for f in waiting if backtracks <= _DEEP_BACKTRACKS or len(f.cross) == 2][:_BEAM]
+            if backtracks > _DEEP_BACKTRACKS:
+                # Three columns can matter though no two of them do, so every pair gets its turn, the smallest first.
+                waiting = sorted((f for f in waiting if len(f.cross) == 2), key=self._values_of)
+            beam = waiting[:_BEAM]
+
+    def _values_of(self, cross: Feature) -> int:
+        return math.prod(self._sample.keep(part).size for part in cross.cross)
 
     def run(self, kinds: Collection[str]) -> FeatureList:
         if "buckets" in kinds:
@@ -127,10 +140,11 @@ class Search:
             while self._select(candidates.buckets(self._sample), sigmas=1.0, until=0.3) and self._spent() < 0.3:
                 pass
         if "temporal" in kinds and self._sample.timed:
-            until = 0.6 if "crosses" in kinds else 0.9
+            until = 0.5 if "crosses" in kinds else 0.9
+            barren = 0
             for group in candidates.statistics(self._sample, RECENT_RATES in kinds):
-                if self._spent() < until:
-                    self._select(group, until=until)
+                if self._spent() < until and barren < _BARREN_KEYS:
+                    barren = 0 if self._select(group, until=until) else barren + 1
         if "crosses" in kinds:
             self._cross()
         worse = self._start is not None and self._score is not None and self._score < self._start
