@@ -287,8 +287,8 @@ def test_odd_names_stay_text(tmp_path):
 
 def test_a_newer_format_is_refused_by_its_version(tmp_path):
     manifest = prepared(tmp_path, CLEAN).folder / "dataset.json"
-    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 2'))
-    with pytest.raises(QuorankError, match="format version 2"):
+    manifest.write_text(manifest.read_text().replace('"format_version": 2', '"format_version": 3'))
+    with pytest.raises(QuorankError, match="format version 3"):
         Dataset(manifest.parent)
 
 

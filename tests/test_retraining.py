@@ -123,7 +123,8 @@ def test_only_the_adapter_is_retrained_on_new_candidate_lists(data, run, model, 
 
 def test_a_refit_repeats_the_schedule_on_every_event(data, tmp_path):
     tuned = {"base.max_epochs": 4, "base.min_gain": 0.5, "base.patience": 9, "adapter.learning_rate": 0.01}
-    first = train(data.folder, tmp_path / "tuned", small(tuned), 1)
+    # Slow tables keep validation rising, so that the best epoch comes after a drop in the rates.
+    first = train(data.folder, tmp_path / "tuned", small(tuned | {"base.table_learning_rate": 0.01}), 1)
     report = prepare(None, tmp_path / "all", PrepareSettings(append=data.folder, split="none"))
     assert report.training_events == report.events == data.manifest.report.events
 

@@ -53,7 +53,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
 
 
 def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
-    parser = _Parser(prog="quorank", description="Two-stage ranking models on sharded quotient-remainder embeddings.")
+    parser = _Parser(prog="quorank", description="Ranking models on sharded quotient-remainder embeddings.")
     parser.add_argument("--version", action="version", version=version("quorank"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 

@@ -1,6 +1,7 @@
 """End a study: keep the winner's run and settings, read the test split once, and draw the report."""
 
 import shutil
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -104,7 +105,7 @@ def _plots(ledger: Ledger) -> str:
     size.set(title="Accuracy against size", xlabel="parameters in tables")
     size.ticklabel_format(axis="x", style="sci", scilimits=(0, 4))
     importance.set(title="Importance")
-    with suppress(ValueError):  # Too few trials to tell.
+    with suppress(ValueError), warnings.catch_warnings(action="ignore"):  # Too few trials to tell.
         shares = optuna.importance.get_param_importances(
             _all_scored(ledger), evaluator=optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.25)
         )
