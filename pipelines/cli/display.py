@@ -113,13 +113,9 @@ def evaluation(result: Evaluation) -> None:
 
 def study(result: Outcome, folder: Path) -> None:
     counts = ", ".join(f"{count} {state}" for state, count in result.trials.items())
-    _facts(
-        {
-            "trials": counts,
-            **result.chosen,
-            "validation": f"{result.best:.4f}; the defaults gave {result.defaults or 0:.4f}",
-        }
-    )
+    chosen = {name: f"{value:.3g}" if isinstance(value, float) else value for name, value in result.chosen.items()}
+    before = "" if result.defaults is None else f"; the base model with its defaults had {result.defaults:.4f}"
+    _facts({"trials": counts, **chosen, "validation": f"{result.best:.4f}{before}"})
     if result.test:
         evaluation(result.test)
     print(f"In {folder}: best.yaml, report.html, and the run, which `quorank export {folder}` takes.")

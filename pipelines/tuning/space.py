@@ -121,7 +121,7 @@ def _entries(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def inside(space: Space, values: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the values that lie in the space, spelled as it spells them."""
     kept = {}
-    for name in space.keys() & values.keys():
+    for name in filter(values.__contains__, space):
         value, allowed = values[name], space[name]
         if isinstance(allowed, Choice):
             text = ",".join(value) if isinstance(value, list) else str(value)

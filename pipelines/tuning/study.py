@@ -52,6 +52,7 @@ class Outcome(Manifest):
     best: float
     """Its validation score."""
     defaults: float | None
+    """That of the base model with the default settings."""
     trials: dict[str, int]
     """By how they ended."""
     seconds: float
