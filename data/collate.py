@@ -29,6 +29,11 @@ class Hiding:
     rare: float
     history: float
 
+    def hides(self, indices: np.ndarray, counts: np.ndarray, *field: str) -> np.ndarray:
+        """An id with n training events is hidden with probability rare / (rare + n)."""
+        chance = uniforms(key_of(self.key, *field), indices.astype(np.int64).ravel()).reshape(indices.shape)
+        return chance * (self.rare + counts.take(indices)) < self.rare
+
 
 @dataclass(frozen=True)
 class Collator:
@@ -66,8 +71,7 @@ class Collator:
     def _hide(self, name: str, indices: np.ndarray, hiding: Hiding | None) -> np.ndarray:
         if hiding is None or not hiding.rare:
             return indices
-        chance = uniforms(key_of(hiding.key, name), indices.astype(np.int64))
-        return np.where(chance * (hiding.rare + self.catalogue.counts(name)[indices]) < hiding.rare, UNKNOWN, indices)
+        return np.where(hiding.hides(indices, self.catalogue.counts(name), name), UNKNOWN, indices)
 
     def lookups(
         self, owners: dict[str, np.ndarray], context: dict[str, Jagged], hiding: Hiding | None = None

@@ -12,10 +12,10 @@ from .fields import plan_fields
 from .lock import LOCK
 from .progress import list_checkpoints
 from .run import SLURM_FOLDER, STUDY_FILE, Replay, Run, RunManifest, run_folder
-from .settings import Settings, flatten, settings_from
+from .settings import OPERATIONAL, Settings, settings_from, values_of
 from .warm_start import grow_fields
 
-_OPERATIONAL = ("checkpoint.", "wandb.", "data.workers", "trainer.")
+_DEFAULTS = values_of(Settings())
 _LIMITS = (".max_epochs", ".max_steps", ".patience")
 _TABLE_DEFAULTS = {
     "base.learning_rate": 1e-3,
@@ -58,16 +58,9 @@ def _require_ours(folder: Path) -> None:
         raise QuorankError(f"{folder} holds other files and is not a run; choose another --out")
 
 
-def _values(settings: Settings, only_given: bool = False) -> dict[str, Any]:
-    return flatten(settings.model_dump(mode="json", exclude_unset=only_given))
-
-
-_DEFAULTS = _values(Settings())
-
-
 def _require_unchanged(earlier: Run, settings: Settings, fixed: Callable[[str], bool], fix: str) -> None:
-    before = _values(earlier.settings)
-    for name, value in _values(settings).items():
+    before = values_of(earlier.settings)
+    for name, value in values_of(settings).items():
         if value != before.get(name) and fixed(name) and not name.endswith(".placement"):
             was = before.get(name, "its default")
             raise QuorankError(f"{name} is {value}, but {earlier.folder} was trained with {was}; restore it, or {fix}")
@@ -76,13 +69,13 @@ def _require_unchanged(earlier: Run, settings: Settings, fixed: Callable[[str], 
 def _resumed(run: Run, data: Dataset, given: Settings) -> Run:
     if run.manifest.fingerprint != data.manifest.fingerprint:
         raise QuorankError(f"{data.folder} is not the data that {run.folder} was started on; train into another --out")
-    settings, progress = settings_from(_values(run.settings) | _values(given, True)), run.progress()
+    settings, progress = settings_from(values_of(run.settings) | values_of(given, True)), run.progress()
     same_stages = settings.stages[: len(progress.stages)] == list(progress.stages)
 
     def fixed(name: str) -> bool:
         section = name.split(".")[0]
         if section not in ("base", "adapter"):
-            return name == "trainer.precision" or not name.startswith(_OPERATIONAL)
+            return name == "trainer.precision" or not name.startswith(OPERATIONAL)
         # A stage may change freely until it begins, and in its limits until it ends.
         begun = section in progress.stages and (progress.finished(section) or not name.endswith(_LIMITS))
         return begun or not same_stages
@@ -142,7 +135,7 @@ def _new(folder: Path, data: Dataset, settings: Settings, init: Origin, refit: O
 
 def with_defaults(data: Dataset, given: Settings) -> Settings:
     """A wide table has defaults of its own for some settings, and no use for others."""
-    schema, changed = data.manifest.table, {n for n, v in _values(given).items() if v != _DEFAULTS.get(n)}
+    schema, changed = data.manifest.table, {n for n, v in values_of(given).items() if v != _DEFAULTS.get(n)}
     foreign = ("model.", "data.max_history", "data.negatives", "embedding.order") if schema else ("table.",)
     for name in sorted(name for name in changed if name.startswith(foreign)):
         kind, section = ("a wide table", "table") if schema else ("a log", "model")
@@ -152,7 +145,7 @@ def with_defaults(data: Dataset, given: Settings) -> Settings:
     adapts = schema.group is not None and given.table.model == "dsn"
     if not adapts and "adapter.max_epochs" in changed and given.adapter.max_epochs:
         raise QuorankError("a table's adapter needs table.model dsn, and data prepared with --group")
-    return settings_from(_TABLE_DEFAULTS | _values(given, True) | ({} if adapts else {"adapter.max_epochs": 0}))
+    return settings_from(_TABLE_DEFAULTS | values_of(given, True) | ({} if adapts else {"adapter.max_epochs": 0}))
 
 
 def _base_of(tuned: Run) -> Run:
@@ -179,15 +172,15 @@ def _replay(tuned: Run, base: Run, given: Settings) -> tuple[Settings, dict[Any,
         if s.best_step is not None
     }
     inherited = (
-        _values(tuned.settings) | {"wandb.name": None} | ({} if "adapter" in replay else {"adapter.max_epochs": 0})
+        values_of(tuned.settings) | {"wandb.name": None} | ({} if "adapter" in replay else {"adapter.max_epochs": 0})
     )
-    inherited |= {name: value for name, value in _values(base.settings).items() if name.startswith("base.")}
+    inherited |= {name: value for name, value in values_of(base.settings).items() if name.startswith("base.")}
     inherited |= {
         f"{name}.snapshots": 1
         for name, s in progress.stages.items()
         if not s.combined and tuned.settings.of(name).average != "none"
     }
-    return settings_from(inherited | _values(given, True)), replay
+    return settings_from(inherited | values_of(given, True)), replay
 
 
 def _inherited(earlier: Run, data: Dataset, given: Settings) -> Settings:
@@ -196,8 +189,8 @@ def _inherited(earlier: Run, data: Dataset, given: Settings) -> Settings:
             f"{data.folder} does not number its ids as {earlier.folder} does; "
             + ("train without --init" if data.manifest.table else f"prepare it with --append {earlier.manifest.data}")
         )
-    kept = {name: value for name, value in _values(earlier.settings).items() if name.startswith((*_SHAPE, "data."))}
-    settings = settings_from(kept | _values(given, True))
+    kept = {name: value for name, value in values_of(earlier.settings).items() if name.startswith((*_SHAPE, "data."))}
+    settings = settings_from(kept | values_of(given, True))
     _require_unchanged(
         earlier, settings, lambda n: n.startswith(_SHAPE) and n not in _REGULARISERS, "train without --init"
     )

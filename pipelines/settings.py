@@ -146,6 +146,10 @@ class Settings(Section):
         return ["adapter"] if self.adapter.schedule == "joint" else ["base", "adapter"]
 
 
+OPERATIONAL = ("checkpoint.", "wandb.", "data.workers", "trainer.")
+"""Settings that may change when a run or a study is resumed."""
+
+
 class Cluster(Section):
     """What `quorank plan` plans for."""
 
@@ -187,6 +191,11 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for name, value in nested.items():
         flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
     return flat
+
+
+def values_of(settings: Settings, only_given: bool = False) -> dict[str, Any]:
+    """By dotted name, as `settings_from` takes them."""
+    return flatten(settings.model_dump(mode="json", exclude_unset=only_given))
 
 
 def checked(model: type[M], values: Mapping[str, Any], flags: bool = False) -> M:

@@ -1,10 +1,12 @@
 import os
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 from helpers import prepared, small
+from table_helpers import table_of
 
-from quorank.data.synthetic import write_synthetic_log
+from quorank.data.synthetic import write_synthetic_log, write_synthetic_table
 from quorank.pipelines.export import export
 from quorank.pipelines.train import train
 
@@ -36,3 +38,10 @@ def run(data, tmp_path_factory):
 @pytest.fixture(scope="session")
 def model(run):
     return export(run, run.parent / "model")
+
+
+@pytest.fixture(scope="session")
+def planted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("planted")
+    rows = pq.read_table(write_synthetic_table(folder / "rows.parquet", 6000, noise=4))
+    return rows, table_of(folder, rows)

@@ -20,7 +20,7 @@ from helpers import (
     wait_until,
 )
 from optuna.trial import TrialState
-from test_tables import mixed, table_of, without
+from table_helpers import mixed, table_of, without
 
 from quorank.data.dataset import Dataset
 from quorank.data.errors import QuorankError, TrainingFailed

@@ -3,8 +3,10 @@
 import datetime as dt
 import operator
 import re
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +14,7 @@ import pyarrow.compute as pc
 
 from ..errors import QuorankError
 from ..fields import labels_of, numbers_of
+from ..source import Source
 from .times import microseconds
 
 _FORM = re.compile(r"\s*(.+?)\s*(<=|>=|==|!=|<|>|=)\s*(.+?)\s*")
@@ -59,6 +62,21 @@ class Condition:
             return compare(numbers, value) & ~np.isnan(numbers)
         equal = pc.equal(pc.utf8_lower(labels_of(cells, what)), self.value.lower())
         return np.asarray((pc.invert(equal) if self.sign == "!=" else equal).fill_null(False))
+
+
+class RowFilter:
+    """All of the --where conditions, on the columns of one source."""
+
+    def __init__(self, where: Sequence[str], source: Source) -> None:
+        self._conditions = [replace(c, column=source.require(c.column, "--where")) for c in map(Condition.parse, where)]
+        self.columns = [condition.column for condition in self._conditions]
+
+    def __call__(self, batch: pa.RecordBatch, dropped: Counter[str]) -> pa.RecordBatch:
+        for condition in self._conditions:
+            kept = batch.filter(pa.array(condition.holds(batch)))
+            dropped["no match for --where"] += len(batch) - len(kept)
+            batch = kept
+        return batch
 
 
 def _as_dates(cells: pa.Array, what: str) -> pa.Array:

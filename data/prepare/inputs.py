@@ -18,7 +18,7 @@ from ..jagged import list_lengths
 from ..source import Source
 from ..table.features import FeatureList
 from .attributes import AttributeFile, Feature
-from .filters import Condition
+from .filters import RowFilter
 from .settings import PrepareSettings
 
 _DEFAULT_CATEGORY = "categories"
@@ -50,15 +50,11 @@ class Events:
         self.columns = {
             role: self.source.require(getattr(settings, role), f"--{role}") for role in ("user", "item", "time")
         }
-        conditions = map(Condition.parse, settings.where)
-        self._conditions = [replace(c, column=self.source.require(c.column, "--where")) for c in conditions]
-        self.columns |= {f"where{place}": condition.column for place, condition in enumerate(self._conditions)}
+        self._filter = RowFilter(settings.where, self.source)
+        self.columns |= {f"where{place}": column for place, column in enumerate(self._filter.columns)}
 
     def rename(self, batch: pa.RecordBatch, dropped: Counter[str]) -> pa.RecordBatch:
-        for condition in self._conditions:
-            kept = batch.filter(pa.array(condition.holds(batch)))
-            dropped["no match for --where"] += len(batch) - len(kept)
-            batch = kept
+        batch = self._filter(batch, dropped)
         return pa.record_batch(
             {ours: batch[name] for ours, name in self.columns.items() if not ours.startswith("where")}
         )

@@ -8,7 +8,7 @@ import torch
 from ..assignment import RowMap
 from ..batch import Batch, Lookup
 from ..collate import Hiding
-from ..hashing import distinct, key_of, uniforms
+from ..hashing import distinct
 from ..requests import Requests
 from ..sampler import PADDING
 from .schema import Schema
@@ -58,5 +58,4 @@ class TableCollator:
     def _hide(self, indices: np.ndarray, unknown: np.ndarray, hiding: Hiding | None) -> np.ndarray:
         if hiding is None or not hiding.rare:
             return indices
-        chance = uniforms(key_of(hiding.key), indices.ravel()).reshape(indices.shape)
-        return np.where(chance * (hiding.rare + self.counts.take(indices)) < hiding.rare, unknown, indices)
+        return np.where(hiding.hides(indices, self.counts), unknown, indices)

@@ -3,7 +3,6 @@
 import shutil
 import tempfile
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast, get_args
 
@@ -17,7 +16,7 @@ from ..errors import QuorankError, suggestion
 from ..folders import publishing
 from ..hashing import combined, numbered
 from ..jagged import Jagged
-from ..prepare.filters import Condition
+from ..prepare.filters import RowFilter
 from ..prepare.settings import PrepareSettings
 from ..source import Source
 from .encoder import request_numbers
@@ -116,9 +115,8 @@ class _Reading:
         return self.source.require(name, "--roles"), cast(Role, role)
 
     def _spill(self) -> None:
-        parsed = map(Condition.parse, self.settings.where)
-        conditions = [replace(c, column=self.source.require(c.column, "--where")) for c in parsed]
-        names = [self.label, *self.names, *filter(None, [self.group, self.unit]), *(c.column for c in conditions)]
+        wanted = RowFilter(self.settings.where, self.source)
+        names = [self.label, *self.names, *filter(None, [self.group, self.unit]), *wanted.columns]
         self.read_names = list(dict.fromkeys(names))
         # By place, since Parquet would read a dot in a name as a path.
         stored = pa.schema([field.with_name(str(place)) for place, field in enumerate(self.source.schema(names))])
@@ -127,11 +125,7 @@ class _Reading:
                 self.rows_read += len(batch)
                 if self.rows_read > MAX_ROWS:
                     raise QuorankError(f"{self.source.location} has over {MAX_ROWS:,} rows, the limit; take a sample")
-                for condition in conditions:
-                    kept = batch.filter(pa.array(condition.holds(batch)))
-                    self.dropped["no match for --where"] += len(batch) - len(kept)
-                    batch = kept
-                writer.write_batch(batch.rename_columns(stored.names))
+                writer.write_batch(wanted(batch, self.dropped).rename_columns(stored.names))
 
     def _cells(self, name: str) -> pa.ChunkedArray:
         return pq.ParquetFile(self.spilled).read([str(self.read_names.index(name))])[0][: self.kept_rows]

@@ -10,7 +10,7 @@ from pydantic import Field, ValidationError, model_validator
 from ...data.errors import QuorankError
 from ...data.settings import Section, read_yaml
 from ..run import Run
-from ..settings import flatten, settings_from
+from ..settings import settings_from, values_of
 
 _GRID_POINTS = 3
 
@@ -134,7 +134,7 @@ def inside(space: Space, values: Mapping[str, Any]) -> dict[str, Any]:
 
 def resolved(run: Run) -> dict[str, Any]:
     """The run's settings, with numbers for those that were left to it."""
-    values = flatten(run.settings.model_dump(mode="json"))
+    values = values_of(run.settings)
     for stage in run.settings.stages:
         names = (f"{stage}.{name}" for name in ("learning_rate", "table_learning_rate", "batch_size"))
         values |= dict(zip(names, (*run.learning_rates(stage), run.batch_size(stage)), strict=True))

@@ -14,14 +14,13 @@ from ..launch import MAX_LOCAL_RANKS
 from ..results import Evaluation
 from ..run import SLURM_FOLDER, STUDY_FILE
 from ..run_planning import plan_run
-from ..settings import Settings, flatten
+from ..settings import OPERATIONAL, Settings, values_of
 from .settings import SearchSettings
 from .space import Space, inside, resolved, space_for
 from .warm_start import meta_features, nearest_settings
 
 TURN = ".turn"
 """Whoever holds its lock may change the study."""
-_MAY_CHANGE = ("wandb.", "trainer.", "checkpoint.", "data.workers")
 
 
 class StudyManifest(Manifest):
@@ -66,10 +65,7 @@ def plan_study(
     """Check a new study, or one to go on with. Writes nothing."""
     if not 0 < budget < math.inf or not 0 <= (workers or 0) <= MAX_LOCAL_RANKS:
         raise QuorankError(f"--budget must be a positive number of seconds, and --workers at most {MAX_LOCAL_RANKS}")
-    run, fixed = (
-        plan_run(data, out / "unplanned", settings),
-        flatten(settings.model_dump(mode="json", exclude_unset=True)),
-    )
+    run, fixed = plan_run(data, out / "unplanned", settings), values_of(settings, only_given=True)
     if not run.data.manifest.report.requests["validation"]:
         raise QuorankError(f"{data} has no validation split to compare trials on")
     if search.auto_dsn and not (run.data.manifest.table and run.settings.table.model == "dsn"):
@@ -106,7 +102,7 @@ def _resumed(
         raise QuorankError(f"{out} was started on other data; tune into another --out")
     before = earlier.search.model_dump() | earlier.fixed
     for name, value in (search.model_dump(exclude_unset=True) | fixed).items():
-        if value != before.get(name) and not name.startswith(_MAY_CHANGE):
+        if value != before.get(name) and not name.startswith(OPERATIONAL):
             was = before.get(name, "its default")
             raise QuorankError(f"{name} is {value}, but {out} was started with {was}; restore it, or use another --out")
     return earlier.model_copy(update={"fixed": earlier.fixed | fixed})
