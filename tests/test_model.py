@@ -1,7 +1,7 @@
 from dataclasses import replace
 
+import equations
 import numpy as np
-import plain
 import pytest
 import torch
 from helpers import small
@@ -70,10 +70,10 @@ def test_scores_loss_and_gradients_equal_the_plain_equations(data, tmp_path, mon
     for t in range(len(requests)):
         history = requests.sequences.take(requests.sequence[t : t + 1]).values[: requests.end[t]]
         history, candidates = (
-            [plain.item_vector(weights, data.catalogue, assignments, item) for item in items if item != PADDING]
+            [equations.item_vector(weights, data.catalogue, assignments, item) for item in items if item != PADDING]
             for items in (history, requests.candidates[t])
         )
-        scores = plain.scores(weights, getattr(plain, encoder), history, candidates, head == "mlp_dot", adapted)
+        scores = equations.scores(weights, getattr(equations, encoder), history, candidates, head == "mlp_dot", adapted)
         torch.testing.assert_close(fast[t][batch.mask[t]].double(), scores, atol=2e-5, rtol=1e-5)
         probability = torch.cat([scores[:1].sigmoid(), 1 - scores[1:].sigmoid()])
         total = total - (scores.log_softmax(0)[0] if loss == "softmax" else probability.log().mean())
