@@ -17,15 +17,14 @@ from unittest.mock import patch
 
 import numpy as np
 import optuna
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 from pages import rewrite, table
 
 from quorank.data.prepare.log import prepare
 from quorank.data.prepare.settings import PrepareSettings
 from quorank.pipelines.evaluate import evaluate
 from quorank.pipelines.features import find_features
-from quorank.pipelines.results import Evaluation, headline
+from quorank.pipelines.results import headline
+from quorank.pipelines.run import Run
 from quorank.pipelines.settings import settings_from
 from quorank.pipelines.train import train
 from quorank.pipelines.tuning import ledger
@@ -33,17 +32,17 @@ from quorank.pipelines.tuning.settings import SearchSettings
 from quorank.pipelines.tuning.study import StudyManifest
 from quorank.pipelines.tuning.tune import tune
 
-TABLES, LOG = ("bank", "employee"), "movietweetings"
-BUDGETS = {"bank": 40, "employee": 40, LOG: 100}
-"""Seconds for the baselines. Every other search gets half."""
+BUDGETS = {"frappe": 160, "credit": 120, "bank": 60, "employee": 60, "movietweetings": 240}
+LOG, WITH_FEATURES, FOR_METHODS = "movietweetings", ("bank", "employee"), ("frappe", "employee")
 SEEDS = (0, 1, 2)
 DEFAULT, RANDOM, STOCK = "the default search", "random search", "stock Optuna"
 BASELINES = {
-    RANDOM: {"strategy": "random", "pruner": "none", "cold_start": True},
-    STOCK: {"pruner": "median", "cold_start": True},
+    RANDOM: {"strategy": "random", "pruner": "none", "cold_start": True, "no_refit": True},
+    STOCK: {"strategy": "bayesian", "pruner": "median", "cold_start": True, "no_refit": True},
 }
 METHODS = {
     DEFAULT: {},
+    "`--strategy bayesian`": {"strategy": "bayesian"},
     "`--strategy random`": {"strategy": "random"},
     "`--strategy grid`": {"strategy": "grid"},
     "`--strategy evolutionary`": {"strategy": "evolutionary"},
@@ -54,9 +53,10 @@ METHODS = {
     "`--folds 3`": {"folds": 3},
     "`--auto-dsn`": {"auto_dsn": True},
     "`--cold-start`": {"cold_start": True},
-    "`--warm-start` from the other table": {"warm_start": True},
+    "`--warm-start` from the other tables": {"warm_start": True},
 }
 AVERAGES = {f"`train`, `base.average {name}`": name for name in ("none", "weights", "snapshots")}
+UNTUNED = next(iter(AVERAGES))
 COMMON = {"wandb.mode": "disabled", "trainer.threads": 1, "data.workers": 0, "adapter.max_epochs": 0}
 
 
@@ -69,44 +69,43 @@ class Job(NamedTuple):
         return work / self.data / f"{''.join(filter(str.isalnum, self.method))}-{self.seed}"
 
 
+Results = dict[Job, dict[str, Any]]
+
+
 def prepare_data(source: Path, work: Path, name: str) -> None:
     if (out := work / name / "data").exists():
         return
-    if name in TABLES:
-        shutil.rmtree(plain := out.with_name("plain"), ignore_errors=True)
-        prepare(source / "tables" / name / "train.parquet", plain, PrepareSettings(label="label"))
-        find_features(plain, out, 60)
+    if name == LOG:
+        log = source / "logs" / name
+        prepare(log / "log.parquet", out, PrepareSettings(items=str(log / "items.parquet")))
         return
-    log = pq.read_table(source / "logs" / name / "log.parquet")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    quarter = pc.is_in(log["user_id"], pc.unique(log["user_id"])[::4])
-    pq.write_table(log.filter(quarter), out.with_name("log.parquet"))
-    prepare(out.with_name("log.parquet"), out, PrepareSettings(items=str(source / "logs" / name / "items.parquet")))
+    shutil.rmtree(plain := out.with_name("plain") if name in WITH_FEATURES else out, ignore_errors=True)
+    prepare(source / "tables" / name / "train.parquet", plain, PrepareSettings(label="label"))
+    if name in WITH_FEATURES:
+        find_features(plain, out, 60)
 
 
-def _score(result: Evaluation | None) -> float:
-    assert result
-    return headline({name: estimate.mean for name, estimate in result.systems["base"].items()})
+def _tested(source: Path, job: Job, run: Path) -> float:
+    file = f"logs/{LOG}/requests.parquet" if job.data == LOG else f"tables/{job.data}/test.parquet"
+    return next(iter(evaluate(run, source / file, devices=1).systems["base"].values())).mean
 
 
-def _searched(work: Path, job: Job) -> dict[str, Any]:
-    folder, options = job.folder(work), dict((BASELINES | METHODS)[job.method])
+def _searched(source: Path, work: Path, job: Job) -> dict[str, Any]:
+    folder, options, budget = job.folder(work), dict((BASELINES | METHODS)[job.method]), BUDGETS[job.data]
     if options.get("warm_start"):
-        options["warm_start"] = [Job(other, DEFAULT, job.seed).folder(work) for other in TABLES if other != job.data]
-    budget, settings = (
-        BUDGETS[job.data] / (1 if job.method in BASELINES else 2),
-        settings_from(COMMON | {"seed": job.seed}),
-    )
+        options["warm_start"] = [Job(other, DEFAULT, job.seed).folder(work) for other in BUDGETS if other != job.data]
+    settings = settings_from(COMMON | {"seed": job.seed})
     stock = patch.object(ledger, "_sampler", lambda _strategy, _space, seed: optuna.samplers.TPESampler(seed=seed))
     with stock if job.method == STOCK else nullcontext():
         outcome = tune(work / job.data / "data", folder, budget, SearchSettings(**options), settings, workers=0)
-    finished = ledger.Ledger(folder, StudyManifest.read(folder), "base").trials(optuna.trial.TrialState.COMPLETE)
+    trials = ledger.Ledger(folder, StudyManifest.read(folder), "base")
     return {
         "best": outcome.best,
-        "test": _score(outcome.test),
+        "test": _tested(source, job, Run.open(folder).manifest.refit or folder),
+        "final": _tested(source, job, folder),
         "trials": sum(outcome.trials.values()),
         "used": outcome.seconds / budget,
-        "curve": [(trial.user_attrs["seconds"], trial.value) for trial in finished],
+        "curve": [(t.user_attrs["seconds"], t.value) for t in trials.trials(optuna.trial.TrialState.COMPLETE)],
     }
 
 
@@ -116,40 +115,51 @@ def measure(source: Path, work: Path, job: Job) -> dict[str, Any]:
         shutil.rmtree(folder, ignore_errors=True)
         if job.method in AVERAGES:
             settings = settings_from(COMMON | {"seed": job.seed, "base.average": AVERAGES[job.method]})
-            result = {
-                "best": headline(train(work / job.data / "data", folder, settings, 1)["base"]["validation"]),
-                "trials": 1,
-            }
+            best = headline(train(work / job.data / "data", folder, settings, 1)["base"]["validation"])
+            result = {"best": best, "test": _tested(source, job, folder), "trials": 1}
         else:
-            result = _searched(work, job)
-        if job.data in TABLES or "test" not in result:
-            file = source / "tables" / job.data / "test.parquet" if job.data in TABLES else None
-            result["test"] = _score(evaluate(folder, file, devices=1))
+            result = _searched(source, work, job)
         record.write_text(json.dumps(result))
     return json.loads(record.read_text())
 
 
-def _race(results: dict[Job, dict[str, Any]], data: str) -> Iterator[Sequence[str]]:
-    def average(method: str, key: str) -> str:
-        return f"{mean(results[Job(data, method, seed)][key] for seed in SEEDS):.4f}"
+def _by_seed(results: Results, data: str, method: str, key: str) -> np.ndarray:
+    return np.array([results[Job(data, method, seed)][key] for seed in SEEDS])
 
+
+def _race(results: Results, data: str) -> Iterator[Sequence[str]]:
     for method, goal in ((RANDOM, 0.25), (STOCK, 0.5)):
         shares = []
         for seed in SEEDS:
             theirs, curve = results[Job(data, method, seed)]["best"], results[Job(data, DEFAULT, seed)]["curve"]
             shares.append(min((seconds for seconds, score in curve if score >= theirs), default=np.inf) / BUDGETS[data])
         shown = ", ".join("never" if share == np.inf else f"{share:.0%}" for share in shares)
-        verdict = f"{goal:.0%}" + ", **missed**" * bool(median(shares) > goal)
-        yield data, method, average(method, "best"), average(method, "test"), shown, verdict
-    for method in (DEFAULT, next(iter(AVERAGES))):
-        yield data, method, average(method, "best"), average(method, "test"), "", ""
+        scores = (f"{_by_seed(results, data, name, 'best').mean():.4f}" for name in (method, DEFAULT))
+        yield data, method, *scores, shown, f"{goal:.0%}" + ", **missed**" * bool(median(shares) > goal)
 
 
-def _methods(results: dict[Job, dict[str, Any]]) -> Iterator[Sequence[str]]:
+def _gains(results: Results, data: str) -> Sequence[str]:
+    columns = [(UNTUNED, "test"), (RANDOM, "test"), (STOCK, "test"), (DEFAULT, "test"), (DEFAULT, "final")]
+    scores = [_by_seed(results, data, *column) for column in columns]
+    gains = ", ".join(f"{gain:+.4f}" for gain in scores[-1] - scores[0])
+    return data, *(f"{by_seed.mean():.4f}" for by_seed in scores), gains
+
+
+def _methods(results: Results) -> Iterator[Sequence[str]]:
     for method in METHODS | AVERAGES:
-        runs = [[results[job] for job in results if job[:2] == (data, method) and job.seed < 2] for data in TABLES]
+        runs = [[results[Job(data, method, seed)] for seed in SEEDS[:2]] for data in FOR_METHODS]
         cells = [f"{mean(run[key] for run in some):.4f}" for some in runs for key in ("best", "test")]
         yield method, f"{mean(run['trials'] for some in runs for run in some):.0f}", *cells
+
+
+def waves() -> list[list[Job]]:
+    """A warm start needs the first wave's studies."""
+    racing = (DEFAULT, *BASELINES, UNTUNED)
+    others = [method for method in METHODS | AVERAGES if method not in racing]
+    return [
+        [Job(data, method, seed) for data in BUDGETS for method in racing for seed in SEEDS],
+        [Job(data, method, seed) for data in FOR_METHODS for method in others for seed in SEEDS[:2]],
+    ]
 
 
 def _warm_up() -> None:
@@ -164,29 +174,19 @@ def main() -> None:
     parser.add_argument("work", metavar="WORK", type=Path)
     parser.add_argument("--jobs", type=int, default=2, help="Studies at once, of one core each.")
     options = parser.parse_args()
-    untuned = next(iter(AVERAGES))
-    waves = [
-        [Job(data, method, seed) for data in BUDGETS for method in (DEFAULT, *BASELINES, untuned) for seed in SEEDS],
-        [
-            Job(d, m, seed)
-            for d in TABLES
-            for m in METHODS | AVERAGES
-            if m not in (DEFAULT, untuned)
-            for seed in SEEDS[:2]
-        ],
-    ]
     results = {}
     with ProcessPoolExecutor(options.jobs, initializer=_warm_up) as pool:
         list(pool.map(partial(prepare_data, options.data, options.work), BUDGETS))
-        for wave in waves:
+        for wave in waves():
             results |= dict(zip(wave, pool.map(partial(measure, options.data, options.work), wave), strict=True))
     used = [result["used"] for result in results.values() if "used" in result]
-    header = ["data", "search", "validation", "test", "share of its time that the default needs, by seed", "goal"]
+    race = ["data", "baseline", "its validation", "the default's", "share of its time that the default needs", "goal"]
+    gains = ["data", "`train`", RANDOM, STOCK, DEFAULT, "and its final training", "gain over `train`, by seed"]
+    methods = ["", "trials", *(f"{data}, {split}" for data in FOR_METHODS for split in ("validation", "test"))]
     tables = {
-        "race": table(header, [row for data in BUDGETS for row in _race(results, data)]),
-        "methods": table(
-            ["", "trials", *(f"{d}, {s}" for d in TABLES for s in ("validation", "test"))], _methods(results)
-        ),
+        "race": table(race, [row for data in BUDGETS for row in _race(results, data)]),
+        "gains": table(gains, [_gains(results, data) for data in BUDGETS]),
+        "methods": table(methods, _methods(results)),
         "budgets": f"The {len(used)} studies took from {min(used):.0%} to {max(used):.0%} of their budgets.",
     }
     print(*tables.values(), sep="\n\n")

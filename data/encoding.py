@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from .catalogue import Catalogue
 from .errors import QuorankError
-from .fields import ITEM, USER, labels_of, split_cells
+from .fields import ITEM, NO, USER, YES, labels_of, split_cells
 from .jagged import Jagged, list_lengths, offsets_of, ranges
 from .listing import shown
 from .requests import MAX_CANDIDATES, Requests
@@ -24,10 +24,9 @@ from .source import Source
 from .vocabulary import Column, as_text
 
 HISTORY, CANDIDATES, LABELS, SOURCE, USER_ID = "history", "candidates", "labels", "source", "user_id"
-_ENOUGH_TO_JUDGE = 50
+ENOUGH_TO_JUDGE = 50
 _WORTH_DEDUPLICATING = 2000
 _MOST_REMEMBERED = 500_000
-_LABEL_WORDS = ["0", "1", "0.0", "1.0", "false", "true", "no", "yes"]
 
 
 class RequestFile:
@@ -68,7 +67,7 @@ def share_of(table: pa.RecordBatch, rank: int, ranks: int) -> pa.RecordBatch:
 def require_known_ids(tally: Counter[str], location: str | Path) -> None:
     """Fallbacks alone would give a result that looks right and means nothing."""
     for what in ("candidates", "history items"):
-        if tally[what] == tally[f"unknown {what}"] >= _ENOUGH_TO_JUDGE:
+        if tally[what] == tally[f"unknown {what}"] >= ENOUGH_TO_JUDGE:
             raise QuorankError(
                 f"the model knows none of the {tally[what]:,} {what} in {shown(location)}; "
                 "spell ids as the log did, and check --list-separator"
@@ -208,7 +207,7 @@ def _labels(column: Column, sizes: np.ndarray) -> np.ndarray:
 
 def binary_labels(column: Column, what: str) -> np.ndarray:
     text = pc.utf8_lower(labels_of(column, what))
-    place = pc.index_in(text, pa.array(_LABEL_WORDS, pa.large_string()))
+    place = pc.index_in(text, pa.array([*NO, *YES], pa.large_string()))
     if place.null_count:
         raise QuorankError(f"{what} holds {text.filter(place.is_null())[0].as_py()!r}; labels must be 0 or 1")
-    return (np.asarray(place) % 2).astype(np.int8)
+    return (np.asarray(place) >= len(NO)).astype(np.int8)

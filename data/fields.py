@@ -1,5 +1,6 @@
 """A field is anything that gets an embedding: item ids, user ids, or a column about items, users or context."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -20,8 +21,15 @@ POPULARITY = "popularity"
 """Not a field of the data: a second way in which a run maps items to rows, by their number of training events."""
 MAX_FIELD_VALUES = 1024
 """Most values in one cell of a multi-valued column."""
-GROUP_MARK = "[ '\u00a0\u202f]"
+_GROUP_MARK = "[ '\u00a0\u202f]"
 """Between groups of digits, besides a comma or a point."""
+_NUMBER = (
+    r"(?i)^[+-]?[$€£]?\s?[+-]?(\d{1,3}(_\d{3})+([.,]\d+)?|[\d,]*\.?\d+|\d+\.|[\d.]+,\d+|inf)"
+    r"(e[+-]?\d{1,3})?\s?[%$€£]?$"
+)
+BRACKETED = r"^\[.*\]$"
+YES, NO = ("1", "true", "yes", "y", "t"), ("0", "-1", "false", "no", "n", "f")
+"""How binary labels are spelled."""
 _NOT_A_NUMBER = ["na", "n/a", "nan", "nat", "null", "none", "-", "?"]
 
 
@@ -41,11 +49,14 @@ def split_cells(column: Column, separator: str, what: str) -> Column:
     if is_list(column):
         return column
     text = labels_of(column, what)
-    bracketed = pc.match_substring_regex(text, r"^\[.*\]$")
+    bracketed = pc.match_substring_regex(text, BRACKETED)
     if pc.any(bracketed).as_py():
         inner = pc.replace_substring_regex(text, r"""^\[\s*['"]?|['"]?\s*\]$""", "")
         text = pc.if_else(bracketed, pc.replace_substring_regex(inner, r"""['"]?\s*,\s*['"]?""", separator), text)
-    return pc.split_pattern(text, separator)
+    # Otherwise `[]` and `a|b|` would each end in an empty value.
+    mark = "".join(f"\\x{{{ord(character):x}}}" for character in separator)
+    text = pc.replace_substring_regex(text, f"^(?:{mark})+|(?:{mark})+$", "")
+    return pc.split_pattern(pc.if_else(pc.equal(text, ""), None, text), separator)
 
 
 def without_gaps(text: Column) -> Column:
@@ -56,13 +67,16 @@ def without_gaps(text: Column) -> Column:
 def _plain_numbers(text: Column, what: str) -> Column:
     """Undo currency and percent signs, grouped digits and decimal commas, where a value can be read in only one way."""
     text = without_gaps(text)
-    if pc.any(pc.match_substring_regex(text, f"[$€£%]|{GROUP_MARK}")).as_py():
+    if pc.any(pc.match_substring_regex(text, f"[$€£%]|{_GROUP_MARK}")).as_py():
         text = pc.replace_substring_regex(text, r"^(-?)[$€£]\s?|\s?[$€£%]$", r"\1")
-        text = pc.replace_substring_regex(text, GROUP_MARK + r"(\d{3})\b", r"\1")
+        text = pc.replace_substring_regex(text, _GROUP_MARK + r"(\d{3})\b", r"\1")
     if not pc.any(pc.match_substring(text, ",")).as_py():
         return text
     for value in text.filter(pc.match_substring_regex(text, r"^[+-]?[1-9]\d{0,2},\d{3}$"))[:1]:
         raise QuorankError(f"{what} holds {value}, where the comma may be a decimal point or not; save it without one")
+    if pc.any(pc.match_substring_regex(text, r"^[^,]*,\d+$")).as_py():
+        for value in text.filter(pc.match_substring_regex(text, r"^[+-]?[1-9]\d{0,2}\.\d{3}$"))[:1]:
+            raise QuorankError(f"{what} has decimal commas, so the point in {value} may group digits; save it without")
     for form, grouping in ((r"\d{1,3}(,\d{3})+(\.\d+|,\d{3})", ","), (r"\d{1,3}(\.\d{3})+,\d+", ".")):
         text = pc.if_else(
             pc.match_substring_regex(text, f"^[+-]?{form}$"), pc.replace_substring(text, grouping, ""), text
@@ -83,6 +97,21 @@ def numbers_of(column: Column, what: str) -> np.ndarray:
         return np.asarray(column.cast(pa.float64(), safe=False))
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
         raise QuorankError(f"{what} must hold numbers: {error}") from error
+
+
+def are_numbers(text: Column) -> bool:
+    """A few stray words among numbers are an error to report, not a reason to treat them all as names."""
+    text = without_gaps(text).drop_null()
+    share = share_like(pc.replace_substring_regex(text, _GROUP_MARK + r"(\d{3})\b", r"_\1"), _NUMBER)
+    return (share == 1 or (share > 0.9 and pc.count_distinct(text).as_py() > 32)) and not share_like(text, r"^0\d+$")
+
+
+def share_like(text: Column, pattern: str) -> float:
+    return pc.mean(pc.match_substring_regex(text, pattern)).as_py() or 0.0
+
+
+def buckets_of(values: np.ndarray, edges: Sequence[float]) -> np.ndarray:
+    return np.where(np.isnan(values), UNKNOWN, np.searchsorted(edges, values, side="right") + 1)
 
 
 class Field(BaseModel, frozen=True):
@@ -113,9 +142,9 @@ class Field(BaseModel, frozen=True):
     def encode(self, column: Column, vocabulary: Vocabulary | None) -> Jagged:
         """Return each cell's indices: at least one, and exactly one unless the field is multi-valued."""
         if vocabulary is None:
-            values = numbers_of(column, f"column {self.column!r}")
-            buckets = np.searchsorted(self.edges, values, side="right") + 1
-            return Jagged.singles(np.where(np.isnan(values), UNKNOWN, buckets).astype(np.int32))
+            return Jagged.singles(
+                buckets_of(numbers_of(column, f"column {self.column!r}"), self.edges).astype(np.int32)
+            )
         tokens, lengths = self.tokens(column)
         cells = Jagged.from_lengths(vocabulary.encode(tokens), lengths)
         return cells.keep(cells.values != UNKNOWN).fill_empty(UNKNOWN)

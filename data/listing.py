@@ -66,16 +66,17 @@ def list_files(location: str) -> list[File]:
             f"{shown(location)} cannot be listed: {str(error).replace(location, shown(location))}"
         ) from error
 
-    if any(info.base_name in ("_delta_log", ".hoodie") for info in found):
-        raise QuorankError(
-            f"{shown(location)} is a Delta or Hudi table, whose files include deleted rows; export a snapshot"
-        )
     files = []
     for info in sorted(found, key=lambda info: _natural(info.path)):
         below = PurePosixPath(info.path).relative_to(root).parts
         if info.is_file and info.size and _matches(below, parts[fixed:]) and not any(p[0] in "_." for p in below):
             pairs = [folder.split("=", 1) for folder in below[:-1] if "=" in folder]
             files.append(File(system, info.path, {k: None if v == _HIVE_NULL else unquote(v) for k, v in pairs}))
+    tables = {PurePosixPath(info.path).parent for info in found if info.base_name in ("_delta_log", ".hoodie")}
+    if tables and any(tables.intersection(PurePosixPath(file.path).parents) for file in files):
+        raise QuorankError(
+            f"{shown(location)} is a Delta or Hudi table, whose files include deleted rows; export a snapshot"
+        )
     if not files:
         raise QuorankError(f"{shown(location)} " + ("holds no data files" if found else "does not exist or is empty"))
     return files

@@ -65,7 +65,7 @@ class TableModelSettings(Section):
     model: Literal["dsn", "linear"] = "dsn"
     """For a wide table. dsn adds a Deep Sparse Network to the sparse linear model."""
     dim: PositiveInt = Field(default=16, multiple_of=4, le=1024)
-    """Width of a field in the network. One of few values gets half of it, and a cross none."""
+    """Width of a feature in the network, halved if it has at most 64 values. Crosses and further buckets get none."""
     dims: tuple[str, ...] = ()
     """Widths of single fields, each FEATURE:WIDTH. With 0 it feeds the linear part alone."""
     operations: tuple[Operation, ...] = Field(default=("mlp", "cross"), min_length=1)

@@ -1,6 +1,5 @@
 """The model of a wide table: a sparse linear part, and unless it is to stay linear, a Deep Sparse Network."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
 
@@ -37,7 +36,7 @@ class TableNetwork(nn.Module):
             schema.fitted[m].feature for layout in layouts if not layout.linear for m in layout.members
         ]
         target, self._dim = schema.target, settings.dim
-        prior = math.log(target.mean / (1 - target.mean)) if target.task == "binary" else 0.0
+        prior = target.prior if target.task == "binary" else 0.0
         # Adagrad's steps ignore a gradient's size, so weights that should be small need a small unit.
         self.unit = schema.l2**-0.5
         self.bias = nn.Parameter(torch.tensor(prior))

@@ -1,5 +1,6 @@
 """What every rank runs during `quorank evaluate`."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -24,7 +25,8 @@ from ..modules.model import RankingModel, places_per_batch
 from .building import best_models
 from .results import ADAPTED, BASE, GAIN, NO_HISTORY, POPULARITY, Evaluation, Sums
 from .run import Run
-from .scoring import batched, evaluating, held_out, metrics_of, require_finite
+from .scoring import batched, evaluating, held_out, metrics_of
+from .table_scoring import require_finite
 from .world import World
 
 _ALL = ("", "all")
@@ -79,7 +81,7 @@ def _from_file(run: Run, world: World, file: str | Path, text: TextFormat | None
                     f"{shown(file)}: column 'source' has over {MAX_SOURCES} values to slice by; rename it"
                 )
             yield replace(encoder(mine), source=names)
-    require_known_ids(encoder.tally, file)
+    require_known_ids(sum(world.gather(encoder.tally), Counter[str]()), file)
 
 
 def _band(values: np.ndarray, bands: dict[int, str]) -> np.ndarray:

@@ -24,4 +24,4 @@ class ExportManifest(Manifest):
     weights: tuple[str, ...] = (WEIGHTS,)
     """More than one file makes an ensemble."""
     files: dict[str, str]
-    """Size and checksum of every other file, so that an id map from another model is refused."""
+    """Size and checksum of every file that `Ranker` reads, so that an id map from another model is refused."""

@@ -19,7 +19,7 @@ from ..data.table.schema import CELL
 from ..modules.embeddings.layout import Demand, FieldLayout, plan_layouts
 from ..modules.settings import ENCODERS, ENCODERS_WITH_USER_ID
 from .settings import Settings
-from .table_fields import indices_of, table_demands
+from .table_fields import member_indices, table_demands
 
 
 def _uses_user_id(encoder: str) -> bool:
@@ -54,7 +54,7 @@ def plan_fields(data: Dataset, settings: Settings) -> list[FieldLayout]:
 def assign_fields(folder: Path, data: Dataset, layouts: Sequence[FieldLayout], settings: Settings) -> None:
     for layout in layouts:
         if schema := data.manifest.table:
-            rows = assign_rows(indices_of(schema, layout.members), data.catalogue.counts(CELL), layout.own_rows)
+            rows = assign_rows(member_indices(schema, layout.members), data.catalogue.counts(CELL), layout.own_rows)
             write_assignment(folder, layout.name, rows)
             continue
         if layout.name == POPULARITY:

@@ -50,8 +50,9 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def taking_turns(path: Path) -> Iterator[None]:
-    """Wait for the lock on a file."""
+def taking_turns(path: Path, wait: bool = True) -> Iterator[bool]:
+    """Lock a file. Unless we `wait`, yield False at once if another holds it."""
     with path.open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
+        if wait:
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield wait or _try_lock(file, fcntl.LOCK_EX)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..data.encoding import RequestFile, require_known_ids, share_of
+from ..data.encoding import CANDIDATES, USER_ID, RequestFile, require_known_ids, share_of
 from ..data.errors import QuorankError
 from ..data.folders import replacing
 from ..data.settings import TextFormat
@@ -18,6 +18,7 @@ from .settings import TrainerSettings
 from .table_ranker import TableRanker
 from .world import World
 
+_RANKED = [USER_ID, CANDIDATES, "scores", "ranked"]
 _SCORED = {b"quorank": b"scores"}
 
 
@@ -46,7 +47,7 @@ def _require_replaceable(out: Path) -> None:
         raise QuorankError(f"--out {out} must be a .parquet file")
     try:
         schema = pq.read_schema(out) if out.exists() else None
-        ours = schema is None or schema.names[-2:] == ["scores", "ranked"] or schema.metadata == _SCORED
+        ours = schema is None or schema.metadata == _SCORED or schema.names in (_RANKED, _RANKED[1:])
     except (OSError, ValueError):
         ours = False
     if not ours:

@@ -27,7 +27,7 @@ def render_report(name: str, result: Evaluation, history: Sequence[Mapping[str, 
             f"<p>{result.requests:,} requests of <b>{escape(result.on)}</b>.{skipped} {_verdict(result)} "
             "Intervals are 95%, over requests; they do not cover the variation between training runs.</p>",
             table(["", *metrics], overall),
-            f"<p>The rows{NO_HISTORY} are a control: the same models, shown the candidates alone. "
+            f"<p>The rows{NO_HISTORY} are a control: the same models, shown no history. "
             "What the adapter gains there comes from recognising how the candidates were drawn.</p>"
             if of_log
             else "",

@@ -23,7 +23,7 @@ from .warm_start import grow_fields
 
 SLURM_FOLDER = "slurm"
 """Job scripts and logs, which `submit` puts in the run folder before training makes the rest."""
-STUDY_FILE, STUDY_RUN = "study.json", "run"
+STUDY_FILE, STUDY_RUN, STUDY_OUTCOME = "study.json", "run", "outcome.json"
 _MOST_CANDIDATES_A_STEP = 1 << 21
 
 
@@ -53,9 +53,15 @@ class RunManifest(Manifest):
 def run_folder(path: str | Path) -> Path:
     """A finished study stands for its best run."""
     folder = Path(path).resolve()
-    if (folder / STUDY_FILE).exists() and not (folder := folder / STUDY_RUN).exists():
+    if not (folder / STUDY_FILE).exists():
+        return folder
+    if not (folder / STUDY_OUTCOME).exists():
         raise QuorankError(f"the study {path} is not finished; run its `quorank tune` command again")
-    return folder
+    return folder / STUDY_RUN
+
+
+def study_of(run: Path) -> Path | None:
+    return next((folder for folder in run.parents[:3] if (folder / STUDY_FILE).exists()), None)
 
 
 @dataclass(frozen=True)
@@ -131,6 +137,8 @@ class Run:
         return latest_progress(self.checkpoints)
 
     def stages(self, only: Stage | None) -> list[Stage]:
+        if only and only not in self.settings.stages:
+            raise QuorankError(f"--stage {only}: with these settings the only stage is {self.settings.stages[0]}")
         if only == "adapter" and "base" in self.settings.stages and not self.progress().finished("base"):
             raise QuorankError(f"--stage adapter needs a finished base stage, and {self.folder} has none")
         return [stage for stage in self.settings.stages if only in (None, stage)]

@@ -3,15 +3,16 @@
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+from ..data import assignment
 from ..data.dataset import Dataset
 from ..data.errors import QuorankError
 from ..modules.embeddings.placement import has_torchrec, sharded_tables
 from .fields import plan_fields
 from .lock import LOCK
 from .progress import list_checkpoints
-from .run import SLURM_FOLDER, STUDY_FILE, Replay, Run, RunManifest, run_folder
+from .refit import Refit
+from .run import SLURM_FOLDER, Run, RunManifest, run_folder
 from .settings import OPERATIONAL, Settings, settings_from, values_of
 from .warm_start import grow_fields
 
@@ -30,7 +31,7 @@ Origin = str | Path | None
 
 
 def plan_run(data: str | Path, out: str | Path, settings: Settings, init: Origin = None, refit: Origin = None) -> Run:
-    """Settings that were not given keep the values of the run that is resumed, refitted or started from."""
+    """Settings that were not given keep the values of a run that is resumed or refitted. `init` lends its model's."""
     dataset, folder = Dataset(Path(data).resolve()), Path(out).resolve()
     dataset.check_files()
     if list_checkpoints(folder / "checkpoints"):
@@ -42,6 +43,8 @@ def plan_run(data: str | Path, out: str | Path, settings: Settings, init: Origin
         run = _new(folder, dataset, settings, init, refit)
     if run.settings.base.train_on == "requests" and not dataset.manifest.logged:
         raise QuorankError(f"base.train_on is requests, but {data} has no logged ones; prepare it with --requests")
+    if "adapter" in run.settings.stages and not _can_adapt(dataset, run.settings):
+        raise QuorankError("a table's adapter needs table.model dsn, and data prepared with --group")
     if run.settings.base.average == "snapshots" and len(run.settings.stages) == 2:
         raise QuorankError("an adapter needs one base model; use base.average weights, or adapter.average snapshots")
     for stage in run.settings.stages:
@@ -52,9 +55,11 @@ def plan_run(data: str | Path, out: str | Path, settings: Settings, init: Origin
 
 
 def _require_ours(folder: Path) -> None:
-    if not folder.exists() or (folder / LOCK).exists() or (folder / RunManifest.FILE).exists():
+    if not folder.exists() or (folder / RunManifest.FILE).exists():
         return
-    if not folder.is_dir() or any(path.name not in (SLURM_FOLDER, LOCK) for path in folder.iterdir()):
+    # A start that was killed may have written these before its manifest.
+    ours = {SLURM_FOLDER, LOCK, *([assignment.FOLDER, "config.yaml"] if (folder / LOCK).exists() else [])}
+    if not folder.is_dir() or any(path.name not in ours and not path.match(".*.tmp") for path in folder.iterdir()):
         raise QuorankError(f"{folder} holds other files and is not a run; choose another --out")
 
 
@@ -90,47 +95,38 @@ def _new(folder: Path, data: Dataset, settings: Settings, init: Origin, refit: O
     # A run that died before its first checkpoint keeps its W&B id.
     run_id = RunManifest.read(folder).id if (folder / RunManifest.FILE).exists() else uuid.uuid4().hex[:12]
     manifest = RunManifest(id=run_id, data=data.folder, fingerprint=data.manifest.fingerprint, layouts=[])
-    if not refit:
-        settings = with_defaults(data, settings)
-    validates = data.manifest.report.requests["validation"] > 0
-    if refit:
-        tuned = Run.open(refit)
+    validates, repeated = data.manifest.report.requests["validation"] > 0, Refit(refit) if refit else None
+    if repeated:
         if validates:
             raise QuorankError(
                 f"--refit needs data with nothing held out; make it with `quorank prepare --append {data.folder} "
                 "--split none --out ALL`"
             )
-        base = _base_of(tuned)
-        settings, manifest.replay = _replay(tuned, base, settings)
-        manifest.refit, init = tuned.folder, base.manifest.init
-    elif not validates:
-        for stage in settings.stages:
-            if not settings.of(stage).model_fields_set & {"max_epochs", "max_steps"}:
-                raise QuorankError(
-                    f"{data.folder} has no validation requests to stop by; use --refit RUN, or set {stage}.max_epochs"
-                )
-    if init:
-        earlier = Run.open(init)
+        settings, init = repeated.settings(settings), repeated.init
+        manifest.refit, manifest.replay = repeated.named.folder, repeated.replay
+    if earlier := Run.open(init) if init else None:
         settings = _inherited(earlier, data, settings)
+    settings = with_defaults(data, settings)
+    for stage in () if validates or repeated else settings.stages:
+        if not settings.of(stage).model_fields_set & {"max_epochs", "max_steps"}:
+            raise QuorankError(
+                f"{data.folder} has no validation requests to stop by; use --refit RUN, or set {stage}.max_epochs"
+            )
+    if earlier:
         manifest.init, manifest.init_checkpoint = earlier.folder, earlier.best_checkpoint().name
-        manifest.layouts = [
-            layout for layout, _ in grow_fields(earlier.folder, earlier.manifest.layouts, data, settings)
-        ]
+        grown = grow_fields(earlier.folder, earlier.manifest.layouts, data, settings)
+        manifest.layouts = [layout for layout, _ in grown]
     elif settings.base.max_epochs == 0:
         raise QuorankError("base.max_epochs 0 keeps an earlier run's base model, so it needs --init RUN")
     else:
-        manifest.layouts = plan_fields(data, settings)
-        # What `auto` stands for may have changed since the refitted run was planned.
-        before = (
-            {old.name: old.combine for old in Run.open(refit).manifest.layouts if len(old.tables) > 1} if refit else {}
-        )
-        manifest.layouts = [
-            new.model_copy(update={"combine": before.get(new.name, new.combine)})
-            if settings.embedding.of(new.name).combine == "auto"
-            else new
-            for new in manifest.layouts
-        ]
+        layouts = plan_fields(data, settings)
+        manifest.layouts = repeated.combined_alike(layouts, settings) if repeated else layouts
     return Run(folder, manifest, settings)
+
+
+def _can_adapt(data: Dataset, settings: Settings) -> bool:
+    schema = data.manifest.table
+    return schema is None or (schema.group is not None and settings.table.model == "dsn")
 
 
 def with_defaults(data: Dataset, given: Settings) -> Settings:
@@ -142,45 +138,8 @@ def with_defaults(data: Dataset, given: Settings) -> Settings:
         raise QuorankError(f"{name} does not apply to {data.folder}, which is {kind}; see the settings {section}.*")
     if schema is None:
         return given
-    adapts = schema.group is not None and given.table.model == "dsn"
-    if not adapts and "adapter.max_epochs" in changed and given.adapter.max_epochs:
-        raise QuorankError("a table's adapter needs table.model dsn, and data prepared with --group")
-    return settings_from(_TABLE_DEFAULTS | values_of(given, True) | ({} if adapts else {"adapter.max_epochs": 0}))
-
-
-def _base_of(tuned: Run) -> Run:
-    """A study's winner may be an adapter on another trial's base."""
-    if not (tuned.folder.parent / STUDY_FILE).exists() or tuned.manifest.init is None:
-        return tuned
-    base = Run.open(tuned.manifest.init)
-    if tuned.settings.base.max_epochs or base.manifest.init:
-        raise QuorankError(f"{tuned.folder} came from a population, whose changing settings cannot be repeated")
-    return base
-
-
-def _replay(tuned: Run, base: Run, given: Settings) -> tuple[Settings, dict[Any, Replay]]:
-    progress = tuned.progress()
-    if not progress.finished(*tuned.settings.stages):
-        raise QuorankError(f"{tuned.folder} is not finished, so there is no schedule to repeat; let it finish")
-    progress.stages |= {name: stage for name, stage in base.progress().stages.items() if name == "base"}
-    replay = {
-        name: Replay(
-            epochs=max([s.best_step - (s.combined and not s.ensemble), *s.ensemble]) / s.steps_per_epoch,
-            decays=[step / s.steps_per_epoch for step in s.decayed_at],
-        )
-        for name, s in progress.stages.items()
-        if s.best_step is not None
-    }
-    inherited = (
-        values_of(tuned.settings) | {"wandb.name": None} | ({} if "adapter" in replay else {"adapter.max_epochs": 0})
-    )
-    inherited |= {name: value for name, value in values_of(base.settings).items() if name.startswith("base.")}
-    inherited |= {
-        f"{name}.snapshots": 1
-        for name, s in progress.stages.items()
-        if not s.combined and tuned.settings.of(name).average != "none"
-    }
-    return settings_from(inherited | values_of(given, True)), replay
+    adapter = {} if _can_adapt(data, given) or "adapter.max_epochs" in changed else {"adapter.max_epochs": 0}
+    return settings_from(_TABLE_DEFAULTS | values_of(given, True) | adapter)
 
 
 def _inherited(earlier: Run, data: Dataset, given: Settings) -> Settings:
@@ -190,6 +149,7 @@ def _inherited(earlier: Run, data: Dataset, given: Settings) -> Settings:
             + ("train without --init" if data.manifest.table else f"prepare it with --append {earlier.manifest.data}")
         )
     kept = {name: value for name, value in values_of(earlier.settings).items() if name.startswith((*_SHAPE, "data."))}
+    del kept["data.sample"]
     settings = settings_from(kept | values_of(given, True))
     _require_unchanged(
         earlier, settings, lambda n: n.startswith(_SHAPE) and n not in _REGULARISERS, "train without --init"

@@ -7,7 +7,6 @@ import torch
 
 from ..data.batch import Batch
 from ..data.dataset import Split
-from ..data.errors import TrainingFailed
 from ..data.requests import Requests
 from ..data.sampler import Sampler
 from ..data.stream import held_out_stream, prefetch
@@ -16,7 +15,7 @@ from ..modules.metrics import METRICS, rankable, request_metrics
 from ..modules.model import places_per_batch
 from .building import collator_of
 from .run import Run
-from .table_scoring import measure
+from .table_scoring import measure, require_finite
 from .world import World
 
 
@@ -58,11 +57,6 @@ def metrics_of(scores: torch.Tensor, batch: Batch) -> torch.Tensor:
     finite = (scores.isfinite() | ~batch.mask).all(1, keepdim=True)
     metrics = request_metrics(scores.double().nan_to_num(), batch.labels, batch.mask)
     return torch.where(rankable(batch.labels, batch.mask)[:, None], torch.where(finite, metrics, torch.nan), 0)
-
-
-def require_finite(totals: torch.Tensor) -> None:
-    if not totals.isfinite().all():
-        raise TrainingFailed("the model gives scores that are NaN or infinite; lower the learning rates")
 
 
 def validate(models: Sequence[Model], run: Run, world: World) -> dict[str, float]:

@@ -37,7 +37,7 @@ class StageSettings(Section):
     max_steps: PositiveInt | None = None
     """A limit in steps, for a log that gets less than one pass."""
     validate_every_steps: PositiveInt | None = None
-    """By default each epoch, and at least every 10,000 steps."""
+    """By default each epoch, or every 10,000 steps if that is sooner."""
     patience: PositiveInt = 3
     """Validations in a row without progress that end the stage."""
     min_gain: float = Field(default=2e-4, ge=0)

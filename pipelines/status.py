@@ -39,13 +39,15 @@ def status(run: str | Path) -> Status:
         "finished" if progress.finished(*opened.settings.stages) else f"running as {holder}" if holder else "stopped"
     )
     # The metrics file is ahead of the last checkpoint.
-    latest = (read_history(folder) or [{"stage": opened.settings.stages[0], "step": 0, "epoch": 0.0}])[-1]
+    latest = (read_history(opened.folder) or [{"stage": opened.settings.stages[0], "step": 0, "epoch": 0.0}])[-1]
     saved = progress.stages.get(latest["stage"])
+    base = progress.stages.get("base")
+    earlier_steps = base.step if base and latest["stage"] == "adapter" else 0
     return Status(
         state,
         jobs,
         stage=latest["stage"],
-        step=latest["step"] - sum(s.step for name, s in progress.stages.items() if name == "base" != latest["stage"]),
+        step=latest["step"] - earlier_steps,
         epoch=latest["epoch"],
         max_steps=saved.max_steps if saved else None,
         best={name: headline(stage.best) for name, stage in progress.stages.items() if stage.best},

@@ -16,8 +16,9 @@ from .exported import ExportManifest
 from .lock import lock_holder
 from .run import SLURM_FOLDER, Run
 from .run_planning import plan_run
+from .tuning.outcome import Outcome
 from .tuning.settings import SearchSettings
-from .tuning.study import Outcome, plan_study
+from .tuning.study import plan_study
 
 _OTHER_LOGS = Path("quorank-jobs")
 

@@ -1,6 +1,5 @@
 """What every rank runs during `quorank evaluate` on a wide table."""
 
-import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -41,9 +40,7 @@ def evaluate_on_ranks(
     def judged(score: Callable[[Batch], torch.Tensor]) -> dict[str, Measured]:
         return measure(world, schema, ((batch, score(batch)) for _, batch in batched(run, world, requests())))
 
-    mean = schema.target.mean
-    constant = math.log(mean / (1 - mean)) if schema.target.task == "binary" else mean
-    systems = {CONSTANT: judged(lambda batch: torch.full_like(batch.labels, constant))}
+    systems = {CONSTANT: judged(lambda batch: torch.full_like(batch.labels, schema.target.prior))}
     if not systems[CONSTANT]:
         raise QuorankError(f"there is no labelled row in {on}")
     for name, members in best_models(run, world).items():

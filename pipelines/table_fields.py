@@ -14,7 +14,7 @@ from ..modules.settings import TableModelSettings
 from .settings import Settings
 
 
-def indices_of(schema: Schema, members: tuple[int, ...]) -> np.ndarray:
+def member_indices(schema: Schema, members: tuple[int, ...]) -> np.ndarray:
     return ranges(*np.array([(schema.fitted[m].first, schema.fitted[m].size) for m in members]).T)
 
 
@@ -45,7 +45,7 @@ def table_demands(data: Dataset, settings: Settings) -> list[Demand]:
             groups[f"deep{width}{suffix}", width, large].append(place)
     counts, demands = data.catalogue.counts(CELL), []
     for (name, width, large), members in groups.items():
-        events = counts[indices_of(schema, tuple(members))]
+        events = counts[member_indices(schema, tuple(members))]
         frequent = int(np.count_nonzero(events >= settings.embedding.of(name).own_events))
         demands.append(
             Demand(

@@ -34,6 +34,11 @@ def _mean(values: np.ndarray, counted: np.ndarray | None = None) -> tuple[float,
     return float(mean := values @ weights), (values - mean) * weights
 
 
+def require_finite(scores: torch.Tensor) -> None:
+    if not scores.isfinite().all():
+        raise TrainingFailed("the model gives scores that are NaN or infinite; lower the learning rates")
+
+
 def measure(world: World, schema: Schema, scored: Iterable[tuple[Batch, torch.Tensor]]) -> dict[str, Measured]:
     """Over all ranks' batches. The first metric is the one that training stops by."""
     parts = []
@@ -46,8 +51,7 @@ def measure(world: World, schema: Schema, scored: Iterable[tuple[Batch, torch.Te
     if not (parts := [part for share in world.gather(parts) for part in share]):
         return {}
     scores, labels, sizes, *grouped = map(np.concatenate, zip(*parts, strict=True))
-    if not np.isfinite(scores).all():
-        raise TrainingFailed("the model gives scores that are NaN or infinite; lower the learning rates")
+    require_finite(torch.from_numpy(scores))
     by_row, request = _row_metrics(scores, labels, schema), np.repeat(np.arange(len(sizes)), sizes)
     by_request = {name: (value, np.bincount(request, errors)) for name, (value, errors) in by_row.items()}
     if grouped and grouped[1].any():

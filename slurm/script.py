@@ -25,11 +25,15 @@ def job_script(resources: Resources, arguments: Sequence[str], logs: Path) -> st
     gpus, resumable = resources.gpus_per_node, arguments[0] in ("train", "tune")
     warning = min(resources.warning_seconds, max(seconds_in(resources.time) // 2, 1) if resources.time else 65_535)
     cpus = resources.cpus_per_task or (2 if gpus else None)
+    # sbatch keeps only the last --gres.
+    gres = [":".join(filter(None, ["gpu", resources.gpu_type, str(gpus)]))] * bool(gpus)
+    gres += [option.removeprefix("--gres=") for option in resources.sbatch if option.startswith("--gres=")]
+    further = [option for option in resources.sbatch if not option.startswith("--gres=")]
     options = {
         "job-name": resources.job_name or f"quorank-{arguments[0]}",
         "nodes": resources.nodes,
         "ntasks-per-node": resources.tasks_per_node,
-        "gres": ":".join(filter(None, ["gpu", resources.gpu_type, str(gpus)])) if gpus else None,
+        "gres": ",".join(gres) or None,
         "cpus-per-task": cpus,
         "mem": resources.mem,
         "time": resources.time,
@@ -43,7 +47,7 @@ def job_script(resources: Resources, arguments: Sequence[str], logs: Path) -> st
     srun = ["srun", "--kill-on-bad-exit=1", *[f"--cpus-per-task={cpus}"] * bool(cpus)]
     lines = [
         "#!/bin/bash",
-        *map(_directive, [*directives, "--requeue", *resources.sbatch]),
+        *map(_directive, [*directives, "--requeue", *further]),
         "set -e",
         *resources.setup,
         *["export CUDA_VISIBLE_DEVICES="] * (gpus == 0),

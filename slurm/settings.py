@@ -77,7 +77,7 @@ class Resources(Section):
             if not option.startswith("--"):
                 raise ValueError(f"write {option!r} as one word, in the form --name=value")
             if _OURS.match(option):
-                raise ValueError(f"{option} is set by Quorank, from --nodes, --gpus-per-node and --time")
+                raise ValueError(f"{option} is set by Quorank; ask for tasks and GPUs with --nodes and --gpus-per-node")
         return options
 
     @property

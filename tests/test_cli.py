@@ -4,6 +4,8 @@ import shlex
 import subprocess
 import sys
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from helpers import cli, last_state
 
@@ -11,10 +13,13 @@ from quorank.data.errors import QuorankError
 from quorank.pipelines.cli.main import run as main
 from quorank.pipelines.evaluate import evaluate
 from quorank.pipelines.planning import plan
+from quorank.pipelines.rank import rank
 from quorank.pipelines.run import Run
 from quorank.pipelines.settings import Cluster, load_settings
 from quorank.pipelines.submit import submit
+from quorank.pipelines.train import train
 from quorank.slurm.environment import external_place
+from quorank.slurm.script import job_script
 from quorank.slurm.settings import Resources, seconds_in
 
 
@@ -200,3 +205,24 @@ def test_ranks_meet_on_the_node_of_rank_zero(monkeypatch, nodes, batch, host):
         monkeypatch.setenv(f"SLURM_{name}", str(value))
     monkeypatch.setenv("ENVIRONMENT", "BATCH" if batch else "")
     assert external_place().rendezvous == f"tcp://{host}:10020"
+
+
+def test_a_further_generic_resource_keeps_the_gpus(tmp_path):
+    script = job_script(Resources(gpus_per_node=4, sbatch=("--gres=scratch:100",)), ["train"], tmp_path)
+    assert re.findall(r"--gres=\S+", script) == ["--gres=gpu:4,scratch:100"]
+
+
+def test_a_stage_that_the_run_lacks_is_refused(data, tmp_path):
+    with pytest.raises(QuorankError, match="the only stage is adapter"):
+        train(data.folder, tmp_path, load_settings(None, {"adapter.schedule": "joint"}), stage="base")
+
+
+def test_files_that_only_look_like_ours_are_kept(data, model, tmp_path):
+    for name in (".lock", "config.yaml", "notes.txt"):
+        (tmp_path / name).write_text("mine")
+    with pytest.raises(QuorankError, match="not a run"):
+        train(data.folder, tmp_path)
+    theirs = pa.table({"history": [[1]], "candidates": [[2]], "scores": [[0.5]], "ranked": [[2]]})
+    pq.write_table(theirs, tmp_path / "requests.parquet")
+    with pytest.raises(QuorankError, match="not an earlier ranking"):
+        rank(model, tmp_path / "requests.parquet", tmp_path / "requests.parquet")

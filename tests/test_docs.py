@@ -153,7 +153,7 @@ def test_the_benchmark_commands_run(data, tmp_path, monkeypatch, page):
         monkeypatch.setattr(benchmark, "write_synthetic_table", lambda path, rows: write_synthetic_table(path, 999, 0))
         sys.argv += ["--only", "planted"]
     else:
-        result = {"best": 0.5, "test": 0.5, "trials": 1, "used": 1, "curve": [(1, 0.5)]}
+        result = {"best": 0.5, "test": 0.5, "final": 0.5, "trials": 1, "used": 1, "curve": [(1, 0.5)]}
         monkeypatch.setattr(benchmark, "prepare_data", lambda *arguments: None)
         monkeypatch.setattr(benchmark, "measure", lambda *arguments: result)
         monkeypatch.setattr(benchmark, "ProcessPoolExecutor", lambda *_, **__: nullcontext(SimpleNamespace(map=map)))

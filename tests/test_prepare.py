@@ -10,7 +10,7 @@ from helpers import assert_same_state, held_out_requests, ids_of, last_state, pr
 
 from quorank.data.dataset import Dataset
 from quorank.data.errors import QuorankError
-from quorank.data.fields import numbers_of
+from quorank.data.fields import numbers_of, split_cells
 from quorank.data.synthetic import write_synthetic_log
 from quorank.pipelines.train import train
 
@@ -346,3 +346,56 @@ def test_an_item_file_that_cannot_be_right_is_refused(tmp_path, items, message):
     (tmp_path / "items.csv").write_text(items)
     with pytest.raises(QuorankError, match=message):
         prepared(tmp_path, CLEAN, items=tmp_path / "items.csv")
+
+
+def test_a_list_has_no_empty_value_at_its_ends():
+    cells = pa.array(["[]", "1|2|", "|3", "['4', '5']", "|"])
+    assert split_cells(cells, "|", "x").to_pylist() == [None, ["1", "2"], ["3"], ["4", "5"], None]
+
+
+def test_a_point_among_decimal_commas_is_not_guessed():
+    with pytest.raises(QuorankError, match="may group digits"):
+        numbers_of(pa.array(["1.234", "2.345,50", "12,5"]), "x")
+
+
+def test_dates_that_may_begin_with_a_short_year_are_not_strewn_over_decades(tmp_path):
+    log = {"user_id": [1] * 3, "item_id": list("abc"), "timestamp": ["24-01-30", "24-02-01", "24-03-15"]}
+    with pytest.raises(QuorankError, match="%y-%m-%d"):
+        prepared(tmp_path, log)
+    assert sequences(prepared(tmp_path, log, time_format="%y-%m-%d")) == {"1": list("abc")}
+    day_first = log | {"timestamp": ["30-01-24", "01-02-24", "15-03-24"]}
+    assert sequences(prepared(tmp_path / "other", day_first)) == {"1": list("abc")}
+
+
+@pytest.mark.parametrize(
+    ("where", "kept"),
+    [
+        ("day = 2024-06-01", "a"),
+        ("day != 2024-06-01", "b"),
+        ("long != 1234567890123456789", "b"),
+        ("text > 1234567890123456789", "b"),
+    ],
+)
+def test_filters_compare_dates_and_long_integers_exactly(tmp_path, where, kept):
+    long = [1234567890123456789, 1234567890123456790, None]
+    log = {"user_id": [1] * 3, "item_id": list("abc"), "timestamp": [1, 2, 3], "long": long}
+    log |= {"day": [dt.datetime(2024, 6, 1), dt.datetime(2024, 6, 2), None], "text": pa.array(long).cast(pa.string())}
+    assert sequences(prepared(tmp_path, log, where=[where])) == {"1": [kept]}
+
+
+def test_a_delta_table_beside_the_files_does_not_matter(tmp_path):
+    (tmp_path / "other" / "_delta_log").mkdir(parents=True)
+    (tmp_path / "a.csv").write_text(CLEAN)
+    assert sequences(prepared(tmp_path, tmp_path / "*.csv")) == sequences(prepared(tmp_path / "clean", CLEAN))
+
+
+def test_attributes_are_numbers_and_lists_as_a_table_would_have_them(tmp_path):
+    items = {
+        "item_id": range(60),
+        "price": [f"${n}.5" if n % 5 else "NA" for n in range(60)],
+        "tags": ["['a', 'b']"] * 60,
+    }
+    pq.write_table(pa.table(items), tmp_path / "items.parquet")
+    log = {"user_id": [1] * 60, "item_id": range(60), "timestamp": range(60)}
+    fields = prepared(tmp_path, log, items=tmp_path / "items.parquet").catalogue.fields
+    assert (fields["item_price"].kind, fields["item_tags"].kind) == ("numeric", "multi")

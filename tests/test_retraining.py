@@ -149,3 +149,9 @@ def test_a_start_that_cannot_keep_the_vectors_is_refused(data, run, tmp_path):
         train(data.folder, tmp_path / "a", small({"model.dim": 32}), 1, init=run)
     with pytest.raises(QuorankError, match="prepare it with --append"):
         train(prepared(tmp_path, data.folder.parent / "log.parquet").folder, tmp_path / "b", small(), 1, init=run)
+
+
+def test_a_refit_takes_no_other_length(data, run, tmp_path):
+    prepare(None, tmp_path / "all", PrepareSettings(append=data.folder, split="none"))
+    with pytest.raises(QuorankError, match=r"leave out base\.max_steps"):
+        train(tmp_path / "all", tmp_path / "final", settings_from({"base.max_steps": 3}), refit=run)

@@ -14,13 +14,14 @@ from table_helpers import stored_rows, table_of
 
 from quorank.data.dataset import Dataset
 from quorank.data.errors import QuorankError
+from quorank.data.prepare.splitting import TEST, TRAIN
 from quorank.data.synthetic import write_synthetic_log
 from quorank.data.table.buckets import fit_edges
 from quorank.data.table.encoder import TableEncoder
 from quorank.data.table.features import Feature, FeatureList
 from quorank.data.table.search.linear import Coded, FoldModel
 from quorank.data.table.search.search import Search
-from quorank.data.table.store import TEST, TRAIN, Store
+from quorank.data.table.store import Store
 from quorank.data.table.temporal import window_statistic
 from quorank.pipelines.features import apply_features, find_features
 

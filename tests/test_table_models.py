@@ -20,6 +20,7 @@ from quorank.pipelines.cli.main import run as quorank
 from quorank.pipelines.evaluate import evaluate
 from quorank.pipelines.export import export
 from quorank.pipelines.rank import rank
+from quorank.pipelines.run_planning import plan_run
 from quorank.pipelines.settings import settings_from
 from quorank.pipelines.table_ranker import TableRanker
 from quorank.pipelines.train import train
@@ -125,3 +126,13 @@ def test_a_table_is_refitted_on_all_rows_and_refuses_a_logs_settings(tmp_path, p
     assert json.loads((tmp_path / "final" / "metrics.json").read_text())["base"]["epochs"] <= first["base"]["epochs"]
     with pytest.raises(QuorankError, match="does not apply"):
         train(data.folder, tmp_path / "other", settings({"model.encoder": "sasrec"}), 1)
+
+
+def test_a_run_lends_its_settings_over_a_tables_defaults_but_no_adapter_to_a_linear_model(tmp_path):
+    data = table_of(tmp_path, without(mixed(), "amount"), group="request")
+    first = {"table.model": "linear", "embedding.damping": 0.1, "embedding.threshold": 10, "base.max_epochs": 1}
+    train(data.folder, tmp_path / "run", settings_from(first | {"wandb.mode": "disabled"}), 1)
+    settings = plan_run(data.folder, tmp_path / "next", settings_from({}), init=tmp_path / "run").settings
+    assert settings.embedding.damping == 0.1 and settings.stages == ["base"]
+    with pytest.raises(QuorankError, match=r"needs table\.model dsn"):
+        plan_run(data.folder, tmp_path / "run", settings_from({"adapter.max_epochs": 5}))

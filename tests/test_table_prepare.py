@@ -1,5 +1,7 @@
 """Preparing a wide table: roles, labels, leaks and splits."""
 
+import datetime as dt
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
@@ -8,8 +10,10 @@ from table_helpers import mixed, stored_rows, table_of, without
 
 from quorank.data.dataset import Dataset
 from quorank.data.errors import QuorankError
+from quorank.data.prepare.splitting import TEST, TRAIN, VALIDATION
 from quorank.data.table.features import Feature, FeatureList
-from quorank.data.table.store import TEST, TRAIN, VALIDATION, Store
+from quorank.data.table.store import Store
+from quorank.data.table.values import keys_of
 from quorank.pipelines.cli.main import run as quorank
 from quorank.pipelines.features import apply_features
 
@@ -123,3 +127,27 @@ def test_a_long_lived_group_neither_trains_on_the_future_nor_shows_its_labels(tm
     with pytest.raises(QuorankError, match="would leak"):
         rate = Feature(statistic="rate", by="shop", window=50, buckets=4)
         apply_features(data.folder, tmp_path / "rates", FeatureList(features=(rate,)))
+
+
+def test_long_ids_match_after_a_dataframe_made_them_floats():
+    assert (
+        keys_of(pa.array([12345678901.0, None, 1.5]), "x") == keys_of(pa.array(["12345678901", "", "1.5"]), "x")
+    ).all()
+
+
+def test_appended_rows_are_new_ones_read_by_their_own_format_and_split_afresh(tmp_path):
+    def rows(days, spelling):
+        times = [dt.datetime(2024, 1, 1) + dt.timedelta(day) for day in days]
+        return {
+            "timestamp": [t.strftime(spelling) for t in times],
+            "x": [d % 7 for d in days],
+            "label": [d % 2 for d in days],
+        }
+
+    cutoffs = {"validation_from": "2024-01-25", "test_from": "2024-01-28"}
+    first = table_of(tmp_path / "first", rows(range(31), "%d/%m/%Y"), **cutoffs)
+    days = [*range(12), *range(31, 43)]
+    both = table_of(tmp_path / "both", rows(days, "%m/%d/%Y"), append=first.folder, time_format="%m/%d/%Y")
+    store = Store(both.folder)
+    assert np.diff(store.column(both.manifest.table, "timestamp")).tolist() == [86_400] * 42
+    assert both.manifest.report.dropped == {"the values of an earlier row": 12} and store.read("split")[32] == TRAIN

@@ -26,22 +26,27 @@ from quorank.data.dataset import Dataset
 from quorank.data.errors import QuorankError, TrainingFailed
 from quorank.data.prepare.log import prepare, prepare_fold
 from quorank.data.prepare.settings import PrepareSettings
+from quorank.data.prepare.splitting import FINAL, TEST, TRAIN, VALIDATION
 from quorank.data.synthetic import write_synthetic_log
-from quorank.data.table.store import TEST, TRAIN, VALIDATION, Store
+from quorank.data.table.store import Store
 from quorank.pipelines.evaluate import evaluate
 from quorank.pipelines.export import export
 from quorank.pipelines.history import read_history
-from quorank.pipelines.lock import lock_holder
+from quorank.pipelines.lock import lock_holder, taking_turns
 from quorank.pipelines.ranker import Ranker
 from quorank.pipelines.run import Run
 from quorank.pipelines.settings import load_settings, settings_from
+from quorank.pipelines.status import status
 from quorank.pipelines.train import train
 from quorank.pipelines.training import averaging
 from quorank.pipelines.tuning import trials
-from quorank.pipelines.tuning.curve import optimistic_end
+from quorank.pipelines.tuning.curve import is_hopeless, likely_end, optimistic_end
 from quorank.pipelines.tuning.ledger import Ledger
+from quorank.pipelines.tuning.local import Tried, propose
+from quorank.pipelines.tuning.outcome import LeftToAnother, Outcome
 from quorank.pipelines.tuning.settings import SearchSettings
-from quorank.pipelines.tuning.study import Clock, Outcome, StudyManifest, plan_study
+from quorank.pipelines.tuning.space import Choice, Range, inside
+from quorank.pipelines.tuning.study import Clock, StudyManifest, plan_study
 from quorank.pipelines.tuning.tune import tune
 
 QUICK = {"wandb.mode": "disabled", "trainer.accelerator": "cpu", "trainer.threads": 1, "base.batch_size": 256}
@@ -66,11 +71,12 @@ def test_a_study_begins_with_the_defaults_and_leaves_a_config_that_repeats_its_w
     read, read_block = [], Dataset.read_block
     monkeypatch.setattr(Dataset, "read_block", lambda *args: read.append(args[1]) or read_block(*args))
     outcome, tried = study(table, tmp_path / "study", max_trials=6)
+    winner = Run.open(tmp_path / "study").manifest.refit
     assert set(read[read.index("test") :]) == {"test"}
     default = train(table.folder, tmp_path / "default", settings_from(BRIEF), 1)["base"]["validation"]["auc"]
     assert tried[0].value == outcome.defaults == default <= outcome.best and len(tried) == 6
     train(table.folder, tmp_path / "again", load_settings(tmp_path / "study" / "best.yaml"), 1)
-    assert_same_state(last_state(tmp_path / "again"), last_state(tmp_path / "study" / "run"))
+    assert_same_state(last_state(tmp_path / "again"), last_state(winner))
     assert evaluate(tmp_path / "study", devices=1) == outcome.test
     assert (export(tmp_path / "study", tmp_path / "model") / "model.json").exists()
     assert len(list((tmp_path / "study").glob("trials/*/*/checkpoints"))) == 1
@@ -81,6 +87,68 @@ def test_a_study_begins_with_the_defaults_and_leaves_a_config_that_repeats_its_w
 
     _, warm = study(table, tmp_path / "warm", max_trials=2, warm_start=(tmp_path,))
     assert warm[1].params == outcome.chosen
+
+
+def test_the_winner_trains_again_with_the_validation_rows_and_no_test_row(table, tmp_path):
+    outcome, _ = study(table, tmp_path / "study", max_trials=1)
+    final, before = Run.open(tmp_path / "study"), Store(table.folder).read("split")
+    assert outcome.refitted and (Store(final.data.folder).read("split") == np.where(before == TEST, TEST, TRAIN)).all()
+    assert final.progress().stages["base"].step > Run.open(final.manifest.refit).progress().stages["base"].best_step
+    assert status(tmp_path / "study").step == final.progress().total_steps
+    kept, _ = study(table, tmp_path / "kept", max_trials=1, no_refit=True)
+    assert not kept.refitted and Run.open(tmp_path / "kept").data.folder == table.folder
+    assert kept.test.requests == outcome.test.requests and kept.test != outcome.test
+
+
+@pytest.mark.parametrize("split", ["last", "time"])
+def test_the_final_fold_of_a_log_keeps_the_test_requests(tmp_path, split):
+    data = prepared(tmp_path, write_synthetic_log(tmp_path, 300, 200)[0], split=split)
+    prepare_fold(data, tmp_path / "final", FINAL)
+    before, after = (np.asarray(pq.read_table(f / "log.parquet")["split"]) for f in (data.folder, tmp_path / "final"))
+    assert (before == VALIDATION).any() and (after == np.where(before == TEST, TEST, TRAIN)).all()
+    assert held_out_requests(Dataset(tmp_path / "final")) == held_out_requests(data)
+
+
+def test_a_final_training_that_runs_out_of_time_leaves_the_winning_trial(table, tmp_path, monkeypatch):
+    elapsed = Clock.elapsed
+    monkeypatch.setattr(Clock, "elapsed", lambda self: elapsed(self) + 700 * (tmp_path / "run").exists())
+    outcome, _ = study(table, tmp_path, max_trials=1)
+    assert not outcome.refitted
+    assert_same_state(last_state(tmp_path / "run"), last_state(tmp_path / "trials/base-0000/fold-0"))
+
+
+def test_a_task_of_an_array_does_not_wait_for_the_final_training(table, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_ARRAY_JOB_ID", "7")
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "1")
+    with taking_turns(tmp_path / ".finish"), pytest.raises(LeftToAnother):
+        study(table, tmp_path, max_trials=1)
+    with pytest.raises(QuorankError, match="not finished"):
+        Run.open(tmp_path)
+    assert study(table, tmp_path)[0].refitted
+
+
+def test_local_search_climbs_a_bowl_sooner_than_chance_and_stays_in_the_space():
+    space = {f"x{n}": Range(low=1, high=100, log=True) for n in range(6)}
+    space |= {"whole": Range(low=1, high=3, integer=True), "kind": Choice(grid=["a", "b", "c"])}
+
+    def score(values):
+        return (values["kind"] == "b") - sum(np.log10(values[f"x{n}"] / 25) ** 2 for n in range(6))
+
+    for seed in range(3):
+        rng, start = np.random.default_rng(seed), {f"x{n}": 10.0 for n in range(6)} | {"kind": "a"}
+        tried = [Tried(start, score(start))]
+        for number in range(30):
+            values = propose(tried, space, 100 * seed + number)
+            assert inside(space, values) == values and values.keys() == space.keys()
+            tried.append(Tried(values, score(values)))
+        drawn = [{f"x{n}": 100 ** rng.random() for n in range(6)} | {"kind": rng.choice([*"abc"])} for _ in range(60)]
+        assert max(trial.score for trial in tried) > max(map(score, drawn))
+
+
+def test_local_search_wastes_no_trial_on_settings_that_a_linear_model_ignores():
+    space = {"table.model": Choice(grid=["linear", "dsn"]), "table.dim": Choice(grid=["8", "16"])}
+    parent = Tried({"table.model": "linear", "table.dim": "8"}, None)
+    assert {propose([parent], space, seed)["table.model"] for seed in range(10)} == {"dsn"}
 
 
 def test_a_space_file_changes_the_space_and_a_grid_covers_it_once(table, tmp_path):
@@ -110,6 +178,7 @@ def test_a_space_file_changes_the_space_and_a_grid_covers_it_once(table, tmp_pat
         {"strategy": "evolutionary", "pruner": "hyperband"},
         {"strategy": "random", "pruner": "sample"},
         {"strategy": "bayesian", "pruner": "curve"},
+        {"strategy": "local", "cold_start": True},
     ],
 )
 def test_pruners_end_trials_and_the_winner_has_seen_all_the_data(table, tmp_path, search):
@@ -123,6 +192,8 @@ def test_a_curve_is_extrapolated():
     rising = [0.9 - 0.3 / t for t in (1, 2, 3)]
     assert 0.9 - 0.3 / 15 <= optimistic_end(rising) < 1
     assert optimistic_end([0.7, 0.69, 0.685]) == pytest.approx(0.7, abs=0.005)
+    assert is_hopeless([0.70, 0.701], [0.71, 0.72, 0.9], 0.9) and not is_hopeless([0.73, 0.731], [0.71, 0.72, 0.9], 0.9)
+    assert likely_end([0.6, 0.7], [[0.5, 0.75, 0.8]]) == pytest.approx(0.75)
 
 
 def test_a_failed_trial_is_recorded_with_its_cause_and_the_search_goes_on(table, tmp_path):

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from ..catalogue import Catalogue
 from ..dataset import Dataset
 from ..errors import QuorankError
-from ..fields import Field, Kind, Owner, is_list, labels_of, numbers_of
+from ..fields import BRACKETED, Field, Kind, Owner, are_numbers, is_list, labels_of, numbers_of, share_like
 from ..source import Source
 from ..vocabulary import UNKNOWN, Column, Vocabulary, as_text
 
@@ -49,17 +49,10 @@ def _infer_kind(values: Column, separator: str) -> Kind:
     if is_list(values):
         return "multi"
     text = labels_of(values, "a feature column").drop_null()
-    if pc.any(pc.match_substring(text, separator)).as_py():
+    if pc.any(pc.match_substring(text, separator)).as_py() or share_like(text, BRACKETED) > 0.9:
         return "multi"
-    if pc.count_distinct(text).as_py() <= _BUCKETS or pc.any(pc.match_substring_regex(text, r"^0\d+$")).as_py():
-        return "categorical"
-    # A few stray words among numbers are an error to report, not a reason to lose the column.
-    numeric = pc.mean(pc.match_substring_regex(text, r"^[+-]?[\d.,]+([eE][+-]?\d+)?$")).as_py() > 0.9
-    return (
-        "numeric"
-        if numeric or pa.types.is_temporal(values.type) or pa.types.is_floating(values.type)
-        else "categorical"
-    )
+    numeric = pa.types.is_temporal(values.type) or pa.types.is_floating(values.type) or are_numbers(text)
+    return "numeric" if numeric and pc.count_distinct(text).as_py() > _BUCKETS else "categorical"
 
 
 def _quantiles(values: np.ndarray, weights: np.ndarray) -> tuple[float, ...]:

@@ -4,16 +4,17 @@ import datetime as dt
 import operator
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..errors import QuorankError
-from ..fields import labels_of, numbers_of
+from ..fields import labels_of, numbers_of, without_gaps
 from ..source import Source
 from .times import microseconds
 
@@ -40,27 +41,33 @@ class Condition:
             )
         column, sign, value = match.groups()
         column = column.strip("'\"")
-        with suppress(ValueError):
-            return cls(column, sign, float(value))
+        for number in (int, float):
+            with suppress(ValueError):
+                return cls(column, sign, number(value))
         if sign in ("=", "==", "!="):
             return cls(column, sign, value.strip("'\""))
-        try:
-            return cls(column, sign, dt.datetime.fromisoformat(value.strip("'\"")))
-        except ValueError:
-            raise QuorankError(f"--where {text!r}: {sign} needs a number, or a date such as 2024-05-31") from None
+        return cls(column, sign, _read_moment(value.strip("'\""), f"--where {text!r}: {sign} needs a number, or"))
+
+    def _moment(self, cells: pa.Array) -> dt.datetime | None:
+        if isinstance(self.value, str) and (pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type)):
+            return _read_moment(self.value, f"--where column {self.column!r} holds dates; compare it with")
+        return self.value if isinstance(self.value, dt.datetime) else None
 
     def holds(self, batch: pa.RecordBatch) -> np.ndarray:
         """An empty cell meets no condition."""
         cells, compare, what = batch[self.column], _OPERATORS[self.sign], f"--where column {self.column!r}"
-        if isinstance(self.value, dt.datetime):
-            return compare(numbers_of(_as_dates(cells, what), what), microseconds(self.value))
-        if not isinstance(self.value, str):
+        if moment := self._moment(cells):
+            times = numbers_of(_as_dates(cells, what), what)
+            return compare(times, microseconds(moment)) & ~np.isnan(times)
+        if isinstance(self.value, int | float):
             if pa.types.is_temporal(cells.type):
                 raise QuorankError(f"{what} holds dates; compare it with a date such as 2024-05-31")
+            if isinstance(self.value, int) and abs(self.value) > 2**53:  # A float would match its neighbours too.
+                return _compare_whole(cells, compare, self.value, what)
             numbers = numbers_of(cells, what)
             value = np.float32(self.value) if cells.type == pa.float32() else self.value
             return compare(numbers, value) & ~np.isnan(numbers)
-        equal = pc.equal(pc.utf8_lower(labels_of(cells, what)), self.value.lower())
+        equal = pc.equal(pc.utf8_lower(labels_of(cells, what)), str(self.value).lower())
         return np.asarray((pc.invert(equal) if self.sign == "!=" else equal).fill_null(False))
 
 
@@ -77,6 +84,22 @@ class RowFilter:
             dropped["no match for --where"] += len(batch) - len(kept)
             batch = kept
         return batch
+
+
+def _read_moment(text: str, complaint: str) -> dt.datetime:
+    try:
+        return dt.datetime.fromisoformat(text)
+    except ValueError:
+        raise QuorankError(f"{complaint} a date such as 2024-05-31") from None
+
+
+def _compare_whole(cells: pa.Array, compare: Callable[[Any, Any], Any], value: int, what: str) -> np.ndarray:
+    try:
+        exact = without_gaps(labels_of(cells, what)).cast(pa.decimal256(60, 20))
+        sign = pc.sign(pc.subtract(exact, pa.scalar(value, exact.type)))
+    except pa.ArrowInvalid as error:
+        raise QuorankError(f"{what} must hold numbers: {error}") from error
+    return compare(np.asarray(sign.fill_null(0)), 0) & np.asarray(sign.is_valid())
 
 
 def _as_dates(cells: pa.Array, what: str) -> pa.Array:

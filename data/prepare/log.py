@@ -21,9 +21,9 @@ from .attributes import FieldMaker, by_index
 from .inputs import Inputs
 from .listed import add_listed
 from .settings import PrepareSettings
-from .splitting import TRAIN, Splitter, block_size, whole_users
+from .splitting import FINAL, TRAIN, Splitter, block_size, whole_users
 from .staging import Staging, connect, parquet_view
-from .times import read_cutoff
+from .times import read_cutoffs
 from .writing import SplitWriter
 
 _HELD_OUT_FROM = (0.8, 0.9)
@@ -50,7 +50,7 @@ def prepare(log: str | Path | None, out: str | Path, settings: PrepareSettings |
 
 
 def prepare_fold(data: Dataset, out: Path, fold: int) -> None:
-    """The same data, validated on another part of its training split. Test rows stay test rows."""
+    """The same data, validated on another part of its training split, or for `FINAL` on none. Test rows stay so."""
     if data.manifest.table:
         with publishing(out) as draft:
             rewrite_table(data, draft, fold=fold)
@@ -137,19 +137,13 @@ class _Preparation:
         return self.staging.number_ids(owner, known, file.table["id"] if file else None)
 
     def _cutoffs(self) -> list[float] | None:
-        settings, dates = self.settings, bool(self.staging.dates)
-        given = {"--validation-from": settings.validation_from, "--test-from": settings.test_from}
-        if any(given.values()):
-            if not all(given.values()) or (
-                "split" in settings.model_fields_set and settings.split not in ("auto", "time")
-            ):
-                raise QuorankError("--validation-from and --test-from go together, and only with --split time")
-            cutoffs = [read_cutoff(str(text), dates, option) for option, text in given.items()]
-            if cutoffs[0] >= cutoffs[1]:
-                raise QuorankError("--validation-from must be earlier than --test-from")
+        settings = self.settings
+        if cutoffs := read_cutoffs(settings.validation_from, settings.test_from, bool(self.staging.dates)):
+            if settings.split not in ("auto", "time") and "split" in settings.model_fields_set:
+                raise QuorankError("--validation-from and --test-from go only with --split time")
             return cutoffs
         if settings.split == "time" or (settings.split == "auto" and self.inputs.logged):
-            return self._fold_cutoffs() if self.fold else self.staging.time_quantiles(_HELD_OUT_FROM)
+            return self._fold_cutoffs() if self.fold > 0 else self.staging.time_quantiles(_HELD_OUT_FROM)
         return [] if settings.split == "none" else None
 
     def _fold_cutoffs(self) -> list[float]:
@@ -224,6 +218,8 @@ class _Preparation:
         none = Jagged.singles(np.zeros(len(counts), np.int32))
         pools = Pools.build(counts, self.catalogue.cells(category.name, np.arange(len(counts))) if category else none)
         pools.write(self.folder / "pools")
+        if self.fold == FINAL and self.inputs.earlier:  # The test requests must keep their negatives.
+            pools = Pools.read(self.inputs.earlier.folder / "pools")
         writer = SplitWriter(
             self.folder, Sampler(pools, self.settings.negatives), self.settings.seed, self.inputs.logged
         )

@@ -44,9 +44,12 @@ class PrepareSettings(TextFormat):
     user_columns: tuple[str, ...] = ()
     """The same for the user file."""
     where: tuple[str, ...] = ()
-    """Keep only the log's rows that meet a condition, such as 'rating >= 4'. May be repeated."""
+    """Keep only the rows that meet a condition, such as 'rating >= 4'. May be repeated."""
     split: Literal["auto", "last", "time", "random", "group", "none"] = "auto"
-    """last holds out each user's last two targets, time the latest of all. A table goes by its time, if it has one."""
+    """Hold out each user's last two targets, the latest of all, a table's random rows or groups, or nothing.
+
+    auto is time for logged requests and for a table with a time, last for other logs, and random for other tables.
+    """
     split_by: str | None = None
     """A table's column, such as the user, whose values must not span splits."""
     validation_from: str | None = None

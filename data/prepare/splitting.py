@@ -11,7 +11,9 @@ from ..errors import QuorankError
 from ..hashing import uniforms
 from ..jagged import offsets_of
 
-TRAIN, VALIDATION, TEST = range(3)
+TRAIN, VALIDATION, TEST, UNUSED = range(4)
+FINAL = -1
+"""The fold in which the validation rows train too."""
 EVENT = -1
 """The request number of a row that is an event."""
 MAX_LOGGED_CANDIDATES = 10_000
@@ -64,7 +66,7 @@ class Splitter:
     cutoffs: list[float] | None
     """The times at which validation and test begin. None holds out each user's last two targets."""
     fold: int = 0
-    """Validate this many targets earlier. All that follows is then never used."""
+    """Validate this many targets earlier. All that follows is then never used. `FINAL` validates on nothing."""
     rows: int = 0
     events: int = 0
     users: int = 0
@@ -80,18 +82,23 @@ class Splitter:
         user, item, time = (np.asarray(block[name]) for name in ("user", "item", "time"))
         request = request_numbers(block)
         event = request == EVENT
-        if self.cutoffs is not None:
+        if self.fold == FINAL:
+            split = np.where(np.asarray(block["earlier_split"]) == TEST, TEST, TRAIN)
+        elif self.cutoffs is not None:
             split = np.searchsorted(self.cutoffs, time, side="right")
         else:
             split = _last_two(user, request == self.rows + np.arange(len(block)) if logged else event, self.fold)
         if self.fold:
-            block = block.drop_columns("trained")
-        elif "trained" in block.column_names:
+            block = block.drop_columns("earlier_split")
+        elif "earlier_split" in block.column_names:
             # A run that starts from an earlier one must not be judged on what that one has learned.
-            trained, lengths = offsets_of(np.asarray(block["trained"].fill_null(False))), run_lengths(user)
+            trained, lengths = (
+                offsets_of(np.asarray(block["earlier_split"].fill_null(TEST)) == TRAIN),
+                run_lengths(user),
+            )
             known = np.repeat(trained[offsets_of(lengths)[1:]], lengths) > trained[:-1]
             self.kept_training += int(np.count_nonzero(split[known]))
-            split[known], block = TRAIN, block.drop_columns("trained")
+            split[known], block = TRAIN, block.drop_columns("earlier_split")
 
         np.add.at(self.item_counts, item[event & (split == TRAIN)], 1)
         np.add.at(self.user_counts, user[event & (split == TRAIN)], 1)
@@ -155,11 +162,11 @@ class Splitter:
 
 
 def _last_two(user: np.ndarray, opens_target: np.ndarray, earlier: int) -> np.ndarray:
-    """From a user's last target but one on, rows are validation, and from the last on test, if there are three."""
+    """With three targets or more, a user's last is test and the one before validation. Other rows go with them."""
     lengths, opened = run_lengths(user), offsets_of(opens_target)
     at_user = opened[offsets_of(lengths)]
     later_targets = np.repeat(at_user[1:], lengths) - opened[1:]
     targets = np.repeat(np.diff(at_user), lengths)
     split = np.clip(TEST + earlier - later_targets, TRAIN, TEST)
-    too_few = np.where((targets > TEST) & (later_targets < 2), TEST, TRAIN)
-    return np.where(targets > TEST + earlier, split, too_few)
+    too_few = np.where((targets > 2) & (later_targets < 2), TEST, TRAIN)
+    return np.where(targets > 2 + earlier, split, too_few)

@@ -17,7 +17,6 @@ from ..dataset import CLEAN_LOG, Dataset
 from ..errors import QuorankError
 from ..vocabulary import Column, Vocabulary, as_text
 from .inputs import Rows, stream
-from .splitting import TRAIN
 from .times import Clock, read_clock
 
 _FETCH_ROWS = 1 << 18
@@ -58,8 +57,7 @@ class Staging:
             parquet_view(db, "earlier", earlier.folder / CLEAN_LOG)
             self.rows = pq.read_metadata(earlier.folder / CLEAN_LOG).num_rows
             self._selects.append(
-                f"SELECT * EXCLUDE (split, file_row_number), file_row_number AS row, split = {TRAIN} AS trained "
-                "FROM earlier"
+                "SELECT * EXCLUDE (split, file_row_number), file_row_number AS row, split AS earlier_split FROM earlier"
             )
             self._check_clock(Clock("time", earlier.manifest.dates), "earlier", str(earlier.folder))
 

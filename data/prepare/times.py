@@ -13,7 +13,7 @@ _DATES = [
     *(f"{first}{mark}{second}{mark}{year}" for year in ("%Y", "%y") for mark in "/.-"
       for first, second in (("%d", "%m"), ("%m", "%d"))),
     "%Y/%m/%d", "%Y.%m.%d", "%Y-%m-%d", "%d-%b-%Y", "%d-%b-%y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y",
-    "%a, %d %b %Y", "%d/%b/%Y",
+    "%a, %d %b %Y", "%d/%b/%Y", "%y-%m-%d", "%y/%m/%d", "%y.%m.%d",
 ]  # fmt: skip
 _CLOCKS = ["", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p", " %H:%M:%S %z", " %H:%M:%S %Z"]
 _PLAIN = ("integers", "numbers")
@@ -31,13 +31,25 @@ class Clock(NamedTuple):
     """How text was read."""
 
 
-def read_cutoff(text: str, dates: bool, option: str) -> float:
+def read_cutoffs(validation_from: str | None, test_from: str | None, dates: bool) -> list[float] | None:
+    """The times at which the held-out splits begin, if the user gave them."""
+    if not (validation_from or test_from):
+        return None
+    if not (validation_from and test_from):
+        raise QuorankError("--validation-from and --test-from go together")
+    cutoffs = [_read_cutoff(validation_from, dates, "--validation-from"), _read_cutoff(test_from, dates, "--test-from")]
+    if cutoffs[0] >= cutoffs[1]:
+        raise QuorankError("--validation-from must be earlier than --test-from")
+    return cutoffs
+
+
+def _read_cutoff(text: str, dates: bool, option: str) -> float:
     try:
         if not dates:
             return int(text) if text.isdecimal() else float(text)
         moment = dt.datetime.fromisoformat(text)
     except ValueError:
-        form = "a date such as 2024-05-31 or 2024-05-31T12:00+02:00" if dates else "a number, as the log's times are"
+        form = "a date such as 2024-05-31 or 2024-05-31T12:00+02:00" if dates else "a number, as the data's times are"
         raise QuorankError(f"{option} {text} must be {form}") from None
     return microseconds(moment)
 
@@ -109,7 +121,14 @@ def _for_text(db: duckdb.DuckDBPyConnection, table: str, what: str, readings: di
             f"{what} has {total - parsed[best]:,} of {total:,} times that cannot be read, such as {value[:60]!r}; "
             "spell them all one way, and give that way with --time-format"
         )
+
+    def span(name: str) -> int:
+        return db.sql(f"SELECT max({readings[name]}) - min({readings[name]}) FROM {present}").fetchall()[0][0]
+
     for rival in rivals if best.startswith("%") else []:
+        # Most dates like 30/01/24 could also begin with the year, but would then be strewn over decades.
+        if rival.startswith("%y") and span(rival) >= span(best):
+            continue
         for (value,) in db.sql(
             f"SELECT time FROM {present} WHERE {readings[best]} <> {readings[rival]} LIMIT 1"
         ).fetchall():

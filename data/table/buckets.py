@@ -31,11 +31,6 @@ def fit_edges(values: np.ndarray, buckets: int) -> list[float]:
     return sorted(set(edges))
 
 
-def bucket_keys(values: np.ndarray, edges: list[float]) -> np.ndarray:
-    """0 for a missing value."""
-    return np.where(np.isnan(values), 0, np.searchsorted(edges, values, side="right") + 1).astype(np.uint64)
-
-
 def fit_knots(values: np.ndarray) -> tuple[list[float], list[float]]:
     """Quantiles and their centred ranks. Heavy tails and outliers cannot throw a network that reads ranks."""
     ordered = _sorted_sample(values)

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ..fields import buckets_of
 from ..hashing import combined
-from .buckets import bucket_keys, fit_edges
+from .buckets import fit_edges
 from .features import Feature
 from .schema import Schema
 from .temporal import window_statistic
@@ -44,7 +45,7 @@ class Computer:
             return values
         if feature.name not in self._schema.edges:
             self._schema.edges[feature.name] = fit_edges(values[self._training], feature.buckets)
-        return bucket_keys(values, self._schema.edges[feature.name])
+        return buckets_of(values, self._schema.edges[feature.name]).astype(np.uint64)
 
     @cached_property
     def _order(self) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..catalogue import FOLDER, mapped
+from ..encoding import ENOUGH_TO_JUDGE
 from ..errors import QuorankError
 from ..hashing import numbered
 from ..jagged import Jagged
@@ -89,7 +90,7 @@ class TableEncoder:
         for fitted, indices in zip(schema.fitted, cells, strict=True):
             if not (fitted.derived or fitted.multi):
                 self.tally[f"unknown values of {fitted.feature.source}"] += int((indices == fitted.first).sum())
-        for feature in schema.temporal:
+        for feature in {feature.source: feature for feature in schema.temporal}.values():
             times, since = column(str(schema.time)), self._history[str(schema.time)][-1]
             given = times[~np.isnan(column(schema.target.column))] if feature.statistic == "rate" else times
             starts, first_given = times - (feature.window or 0), np.nanmin(given, initial=np.inf)
@@ -111,6 +112,8 @@ def _matrix(columns: list[np.ndarray], rows: int, dtype: type) -> np.ndarray:
 def require_known_values(tally: Mapping[str, int], schema: Schema, location: str) -> None:
     """Fallbacks alone would give scores that look right and mean little."""
     names = schema.named("categorical")
-    strange = [name for name in names if tally.get(f"unknown values of {name}") == tally.get("rows", 0) >= 50]
+    strange = [
+        name for name in names if tally.get(f"unknown values of {name}") == tally.get("rows", 0) >= ENOUGH_TO_JUDGE
+    ]
     if len(strange) > max(len(names) / 2, 1):
         raise QuorankError(f"{location}: the model knows no value of {', '.join(strange)}; spell them as in training")

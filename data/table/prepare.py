@@ -3,6 +3,8 @@
 import shutil
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any, cast, get_args
 
@@ -31,6 +33,7 @@ from .writing import write_table
 MAX_COLUMNS, MAX_ROWS = 2000, 1_000_000_000
 _FOR_LOGS = ("items", "users", "category", "context", "item_features", "user_features", "item_key", "user_key")
 _FIXED = ("label", "group", "time", "roles", "positive", "split_by", "list_separator")
+_CUTOFFS = ("validation_from", "test_from")
 _NOT_KEPT = {"append", "memory_limit", "features"}
 
 
@@ -40,7 +43,9 @@ def prepare_table(location: str | Path | None, out: Path, settings: PrepareSetti
     listed = FeatureList.read(settings.features) if settings.features else None
     if earlier:
         earlier.check_files()
-        settings = settings.over(earlier.manifest.options, _FIXED)
+        # Under the earlier cutoffs, every newer row would be a test row.
+        kept = {name: value for name, value in earlier.manifest.options.items() if name not in _CUTOFFS}
+        settings = settings.over(kept if location else earlier.manifest.options, _FIXED)
     with publishing(out) as draft:
         store, before = Store(draft), earlier.manifest.table if earlier else None
         if location is None:
@@ -82,6 +87,17 @@ def _split_kind(schema: Schema, settings: PrepareSettings) -> Any:
 def _orders_rows(times: np.ndarray) -> bool:
     """A date that is often missing, or has few values, describes a row rather than placing it."""
     return not np.isnan(times).mean() > 0.001 and len(np.unique(times[:: 1 + len(times) // 100_000])) >= 10
+
+
+def _repeats(new: Store, earlier: Store, names: Sequence[str | int]) -> np.ndarray:
+    """Overlapping files would put a row into two splits. Where rows are often alike anyway, nothing can be told."""
+
+    def row_keys(store: Store) -> np.ndarray:
+        columns = (values for values in map(store.read, names) if not isinstance(values, Jagged))
+        return reduce(combined, (values.view(np.uint64) for values in columns))
+
+    known, keys = row_keys(earlier), row_keys(new)
+    return np.isin(keys, known) & (numbered(known)[1] > 0.999 * len(known))
 
 
 class _Reading:
@@ -141,6 +157,9 @@ class _Reading:
         cells, settings = self._cells(name), self.settings
         if self.before:
             column = self.before.column(name)
+            if column.role == "time" and settings.time_format and name == self.before.time:
+                respelled = column.model_copy(update={"reading": settings.time_format})
+                return column, read_times(cells, name, None, respelled)[0]
         else:
             role = self.roles.get(name) or ("time" if name == self.time else "id" if name == self.group else None)
             role = role or infer_role(name, cells, self.source.typed, settings.list_separator)
@@ -178,9 +197,15 @@ class _Reading:
             timeless = usable & np.isnan(fresh.read(self.names.index(time)))
             self.dropped[f"no time in {time!r}"] += int(timeless.sum())
             usable &= ~timeless
+        stored = [place for place, column in enumerate(columns) if column.role not in ("id", "ignore")]
+        if self.earlier:
+            fresh.write("label", labels)
+            again = usable & _repeats(fresh, Store(self.earlier.folder), ["label", *stored])
+            self.dropped["the values of an earlier row"] += int(again.sum())
+            usable &= ~again
         if not len(rows := np.flatnonzero(usable)):
             raise QuorankError(f"the table has no usable rows: {dict(+self.dropped)}")
-        for place in (place for place, column in enumerate(columns) if column.role not in ("id", "ignore")):
+        for place in stored:
             self._write(place, fresh.read(place).take(rows))
         self._write("label", labels[rows])
         for ours, name in (("group", self.group), ("unit", self.unit)):

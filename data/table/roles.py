@@ -6,24 +6,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..fields import GROUP_MARK, is_list, labels_of, numbers_of, without_gaps
+from ..fields import BRACKETED, are_numbers, is_list, labels_of, numbers_of, share_like, without_gaps
 from ..vocabulary import Column as Cells
 from .schema import Role
 from .values import named_like_an_id, unit_since_1970
 
 _SAMPLE = 100_000
-_NUMBER = (
-    r"(?i)^[+-]?[$€£]?\s?[+-]?(\d{1,3}(_\d{3})+([.,]\d+)?|[\d,]*\.?\d+|\d+\.|[\d.]+,\d+|inf)"
-    r"(e[+-]?\d{1,3})?\s?[%$€£]?$"
-)
 _DATE = (
     r"(?i)^(\w{3}, )?(\d{4}([-/.]\d\d?){2}|(\d\d?[-/]){2}\d\d|(\d\d?\.){2}\d{4}"
     r"|\d\d?[- /][a-z]{3,9}[- /]\d\d|[a-z]{3,9} \d\d?, \d{4})"
 )
-
-
-def _share(text: Cells, pattern: str) -> float:
-    return pc.mean(pc.match_substring_regex(text, pattern)).as_py() or 0.0
 
 
 def infer_role(name: str, cells: Cells, typed: bool, separator: str) -> Role:
@@ -44,21 +36,14 @@ def infer_role(name: str, cells: Cells, typed: bool, separator: str) -> Role:
         return "ignore"
     unique = len(text) >= 50 and pc.count_distinct(text).as_py() > 0.95 * len(text)
     is_text = pa.types.is_string(cell) or pa.types.is_large_string(cell)
-    if is_text and _share(without_gaps(text), _DATE) > 0.9:
+    if is_text and share_like(without_gaps(text), _DATE) > 0.9:
         return "time"
-    if is_text and (_share(text, re.escape(separator)) > 0.01 or _share(text, r"^\[.*\]$") > 0.9):
+    if is_text and (share_like(text, re.escape(separator)) > 0.01 or share_like(text, BRACKETED) > 0.9):
         return "multi"
-    if named_like_an_id(name) or pa.types.is_boolean(cell) or (is_text and (typed or not _are_numbers(text))):
+    if named_like_an_id(name) or pa.types.is_boolean(cell) or (is_text and (typed or not are_numbers(text))):
         return "id" if unique else "categorical"
     numbers = numbers_of(text if is_text else cells, f"column {name!r} (or give --roles NAME:categorical)")
     if re.search(r"(?i)time|date|(^|_)(ts|at)$", name) and unit_since_1970(numbers):
         return "time"
     counts_rows = unique and (np.diff(numbers) >= 1).all() and (numbers % 1 == 0).all()
     return "id" if counts_rows else "numeric"
-
-
-def _are_numbers(text: Cells) -> bool:
-    """A few stray words among numbers are an error to report, not a reason to treat them all as names."""
-    text = without_gaps(text).drop_null()
-    share = _share(pc.replace_substring_regex(text, GROUP_MARK + r"(\d{3})\b", r"_\1"), _NUMBER)
-    return (share == 1 or (share > 0.9 and pc.count_distinct(text).as_py() > 32)) and not _share(text, r"^0\d+$")

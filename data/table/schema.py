@@ -1,5 +1,6 @@
 """What a table's columns are, and what was fitted to its training rows. Data sets and exports both carry it."""
 
+import math
 from typing import Literal
 
 from pydantic import BaseModel
@@ -30,6 +31,11 @@ class Target(BaseModel, frozen=True):
     """The negative and the positive label, unless they are spelled as 0 and 1, or as yes and no."""
     mean: float = 0.0
     std: float = 1.0
+
+    @property
+    def prior(self) -> float:
+        """The best constant score: a logit, or the mean."""
+        return math.log(self.mean / (1 - self.mean)) if self.task == "binary" else self.mean
 
 
 class Fitted(BaseModel, frozen=True):

@@ -5,9 +5,10 @@ import numpy as np
 from ..errors import QuorankError
 from ..hashing import key_of, numbered, uniforms
 from ..prepare.settings import PrepareSettings
-from ..prepare.times import read_cutoff
+from ..prepare.splitting import FINAL, TEST, TRAIN, UNUSED, VALIDATION
+from ..prepare.times import read_cutoffs
 from .schema import Schema
-from .store import TEST, TRAIN, UNUSED, VALIDATION, Store
+from .store import Store
 
 _HELD_OUT = 0.1
 """The share of each held-out split."""
@@ -15,24 +16,14 @@ _HELD_OUT = 0.1
 
 def split_rows(store: Store, schema: Schema, settings: PrepareSettings, fold: int = 0) -> np.ndarray:
     """Fold k validates on the k-th share before the usual one. By time, the rows after it are not used."""
+    if fold == FINAL:
+        return np.where((usual := store.read("split")) == VALIDATION, TRAIN, usual)
     request = store.read("request")
     if schema.split == "none":
         return np.full(len(request), TRAIN, np.int8)
     levels = 1 - _HELD_OUT * np.array([fold + 2, fold + 1, 1])
     if schema.split == "time":
-        times = np.full(request.max() + 1, np.inf)
-        np.minimum.at(times, request, own := store.column(schema, str(schema.time)))
-        place = times[request]
-        cuts = _time_cuts(place, levels, settings, schema.column(str(schema.time)).dates, fold)
-        split = np.searchsorted(cuts, place, side="right")
-        for code, name in ((0, "training"), (1, "validation")):
-            if not (split == code).any():
-                raise QuorankError(
-                    f"splitting by {schema.time!r} leaves no {name} rows; use other times or --split random"
-                )
-        # A group goes by its first row. Its rows past the next cut would have seen that split's.
-        split[split != np.searchsorted(cuts, own, side="right")] = 2
-        return np.array([TRAIN, VALIDATION, UNUSED, TEST], np.int8)[split]
+        return _by_time(store.column(schema, str(schema.time)), request, levels, schema, settings, fold)
     units = request
     if settings.split_by:
         units = np.zeros(request.max() + 1, np.int64)
@@ -44,13 +35,20 @@ def split_rows(store: Store, schema: Schema, settings: PrepareSettings, fold: in
     return np.array([TRAIN, VALIDATION, TRAIN, TEST], np.int8)[np.searchsorted(cuts, place, side="right")]
 
 
-def _time_cuts(times: np.ndarray, levels: np.ndarray, settings: PrepareSettings, dates: bool, fold: int) -> np.ndarray:
-    given = {"--validation-from": settings.validation_from, "--test-from": settings.test_from}
-    if not any(given.values()):
-        return np.quantile(times, levels, method="higher")
-    if not all(given.values()):
-        raise QuorankError("--validation-from and --test-from go together")
-    start, end = (read_cutoff(str(text), dates, option) / (1e6 if dates else 1) for option, text in given.items())
-    if start >= end:
-        raise QuorankError("--validation-from must be earlier than --test-from")
-    return np.array([start - fold * (end - start), end - fold * (end - start), end])
+def _by_time(
+    times: np.ndarray, request: np.ndarray, levels: np.ndarray, schema: Schema, settings: PrepareSettings, fold: int
+) -> np.ndarray:
+    firsts, dates = np.full(request.max() + 1, np.inf), schema.column(str(schema.time)).dates
+    np.minimum.at(firsts, request, times)
+    if given := read_cutoffs(settings.validation_from, settings.test_from, dates):
+        start, end = np.array(given) / (1e6 if dates else 1)
+        cuts = np.array([start - fold * (end - start), end - fold * (end - start), end])
+    else:
+        cuts = np.quantile(firsts[request], levels, method="higher")
+    periods = np.array([TRAIN, VALIDATION, UNUSED, TEST], np.int8)
+    split, own = (periods[np.searchsorted(cuts, time, side="right")] for time in (firsts[request], times))
+    for code, name in ((TRAIN, "training"), (VALIDATION, "validation")):
+        if not (split == code).any():
+            raise QuorankError(f"splitting by {schema.time!r} leaves no {name} rows; use other times or --split random")
+    # A group goes by its first row. Its rows past the next cut would have seen that split's.
+    return np.where(split == own, split, UNUSED)

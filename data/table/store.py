@@ -11,7 +11,6 @@ from ..jagged import Jagged
 from .schema import Schema
 
 FOLDER = "columns"
-TRAIN, VALIDATION, TEST, UNUSED = range(4)
 
 
 class Store:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numba import njit
 
 from ..errors import QuorankError
-from ..fields import Field, labels_of, numbers_of, without_gaps
+from ..fields import NO, YES, Field, labels_of, numbers_of, without_gaps
 from ..hashing import mix
 from ..jagged import Jagged
 from ..prepare.times import read_clock
@@ -19,7 +19,6 @@ from .schema import Column, Target
 
 MISSING = np.uint64(0)
 """The key of an empty cell."""
-_YES, _NO = ("1", "true", "yes", "y", "t"), ("0", "-1", "false", "no", "n", "f")
 
 
 def named_like_an_id(name: str) -> bool:
@@ -44,6 +43,11 @@ def keys_of(cells: Cells, name: str, exact: bool = False) -> np.ndarray:
     except pa.ArrowNotImplementedError as error:
         raise QuorankError(f"column {name!r} has type {cells.type}; leave it out with --roles NAME:ignore") from error
     text = labels_of(coded.dictionary, f"column {name!r}")
+    if pa.types.is_floating(cells.type):
+        # A dataframe floats a column of long ids if one is missing, and Arrow would spell those with an exponent.
+        numbers = np.asarray(coded.dictionary.cast(pa.float64()))
+        whole = (np.floor(numbers) == numbers) & (abs(numbers) <= 2**53)
+        text = pc.if_else(whole, pa.array(np.where(whole, numbers, 0).astype(np.int64)).cast(text.type), text)
     filled = (text if exact or named_like_an_id(name) else pc.utf8_lower(pc.utf8_normalize(text, "NFKC"))).fill_null("")
     _, offsets, content = filled.buffers()
     starts = np.frombuffer(offsets or bytes(8), np.int64, len(filled) + 1, 8 * filled.offset)
@@ -112,7 +116,7 @@ def infer_target(cells: Cells, name: str, positive: str | None) -> Target:
             raise QuorankError(f"--positive must be one of two labels, but column {name!r} holds {', '.join(words)}")
         return Target(column=name, task="binary", classes=(words[1 - words.index(positive)], positive))
     found = set(distinct[:20].to_pylist())
-    if found <= {*_YES, *_NO} and found & {*_YES} and not {"0", "-1"} <= found:
+    if found <= {*YES, *NO} and found & {*YES} and not {"0", "-1"} <= found:
         return Target(column=name, task="binary")
     try:
         numbers = numbers_of(distinct, f"the label column {name!r}")
@@ -130,7 +134,7 @@ def read_labels(cells: Cells, target: Target) -> np.ndarray:
     if target.task == "numeric":
         labels = numbers_of(cells, f"column {target.column!r}")
         return np.where(np.isfinite(labels), labels, np.nan)
-    no, yes = ([word] for word in target.classes) if target.classes else (_NO, _YES)
+    no, yes = ([word] for word in target.classes) if target.classes else (NO, YES)
     words = _words(cells, target.column)
     place = pc.index_in(words, pa.array([*no, *yes], pa.large_string()))
     for word in words.filter(pc.and_(place.is_null(), words.is_valid()))[:1]:

@@ -15,6 +15,7 @@ from ..fields import Field
 from ..folders import checksums
 from ..hashing import numbered
 from ..jagged import Jagged, offsets_of
+from ..prepare.splitting import TEST, TRAIN, VALIDATION
 from ..prepare.writing import Parts, write_sizes
 from ..requests import MAX_CANDIDATES
 from .buckets import fit_knots, normalised
@@ -24,7 +25,7 @@ from .features import LIST_FILE
 from .leaks import leak_note
 from .rows import Rows
 from .schema import CELL, Fitted, Schema
-from .store import TEST, TRAIN, VALIDATION, Store
+from .store import Store
 
 _CODES: dict[Split, int] = {"train": TRAIN, "validation": VALIDATION, "test": TEST}
 _BLOCK_CELLS = 1 << 20

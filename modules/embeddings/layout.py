@@ -110,7 +110,7 @@ def plan_layouts(demands: Sequence[Demand], dim: int, settings: EmbeddingSetting
     if (least := _bytes(squeezed(high))) > settings.memory:
         raise QuorankError(
             f"embedding.memory is {settings.memory:,} bytes, but the tables need at least {least:,}; "
-            "raise it or embedding.parts, or lower model.dim"
+            "raise it or embedding.parts, or make the embeddings narrower"
         )
     while high > 1.001 * low:
         middle = math.sqrt(low * high)
@@ -128,10 +128,12 @@ class _Planner:
         named = "compression" in shared.tables.get(demand.name, {})
         budgeted = settings.compression != "auto" and (demand.is_id or named)
         self.stays_full = settings.kind == "full" or demand.small or (demand.ids <= settings.threshold and not budgeted)
-        ordered = demand.name == ITEM and shared.order == "similarity"
+        ordered = demand.name == ITEM and shared.order == "similarity" and settings.partition == "mixed_radix"
         self.combine: Combine = settings.combine if settings.combine != "auto" else "sum" if ordered else "product"
         if self.combine == "concat" and dim % (4 * settings.parts) and not self.stays_full:
-            raise QuorankError(f"embedding.combine concat needs a model.dim that is a multiple of {4 * settings.parts}")
+            raise QuorankError(
+                f"embedding.combine concat needs a multiple of {4 * settings.parts}, but {demand.name} is {dim} wide"
+            )
 
     def plan(self) -> FieldLayout:
         full, compression = self._one_table(self.demand.ids + 1), self.settings.compression

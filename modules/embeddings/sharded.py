@@ -1,4 +1,4 @@
-"""Tables sharded by TorchRec, and updated inside FBGEMM's backward kernel. The only importer of either."""
+"""Tables sharded by TorchRec, and updated inside FBGEMM's backward kernel. The only importer of TorchRec."""
 
 import logging
 from collections import defaultdict, deque

@@ -1,4 +1,4 @@
-"""Matrix factorisation: the user id's embedding, whatever the history."""
+"""Matrix factorisation: the user id's embedding, whichever items the history holds."""
 
 from torch import Tensor
 

@@ -73,17 +73,22 @@ def train(command: Namespace) -> None:
 
 
 def tune(command: Namespace) -> None:
+    from ..tuning.outcome import LeftToAnother
     from ..tuning.tune import tune
 
     search, settings = options_of(SearchSettings, command), training_settings(command)
     spent = time.monotonic() - command.started
-    display.study(
-        tune(command.data, command.out, command.budget, search, settings, command.workers, spent), command.out
-    )
+    try:
+        outcome = tune(command.data, command.out, command.budget, search, settings, command.workers, spent)
+    except LeftToAnother as news:
+        print(news)
+    else:
+        display.study(outcome, command.out)
 
 
 def evaluate(command: Namespace) -> None:
     from ..evaluate import evaluate
+    from ..run import run_folder
 
     text = options_of(TextFormat, command)
     result = evaluate(command.run, command.requests, command.devices, command.split, command.report, text)
@@ -91,7 +96,7 @@ def evaluate(command: Namespace) -> None:
         print(result.model_dump_json(indent=1))
     elif is_first_process():
         display.evaluation(result)
-        print(f"The full report: {command.report or command.run / 'report.html'}")
+        print(f"The full report: {command.report or run_folder(command.run) / 'report.html'}")
 
 
 def export(command: Namespace) -> None:

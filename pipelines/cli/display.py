@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ...data.table.schema import Schema
     from ..planning import Plan
     from ..status import Status
-    from ..tuning.study import Outcome
+    from ..tuning.outcome import Outcome
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -115,7 +115,8 @@ def study(result: Outcome, folder: Path) -> None:
     counts = ", ".join(f"{count} {state}" for state, count in result.trials.items())
     chosen = {name: f"{value:.3g}" if isinstance(value, float) else value for name, value in result.chosen.items()}
     before = "" if result.defaults is None else f"; the base model with its defaults had {result.defaults:.4f}"
-    _facts({"trials": counts, **chosen, "validation": f"{result.best:.4f}{before}"})
+    model = "trained again with the validation split" if result.refitted else "the winning trial as it is"
+    _facts({"trials": counts, **chosen, "validation": f"{result.best:.4f}{before}", "the run": model})
     if result.test:
         evaluation(result.test)
     print(f"In {folder}: best.yaml, report.html, and the run, which `quorank export {folder}` takes.")

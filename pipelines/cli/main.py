@@ -22,7 +22,7 @@ def run(arguments: Sequence[str]) -> int:
     started = time.monotonic()
 
     def work() -> int | None:
-        with deferring_signals() if arguments[:1] in (["train"], ["tune"], ["features"]) else nullcontext():
+        with deferring_signals() if arguments[:1] in (["train"], ["tune"]) else nullcontext():
             from . import commands
             from .parser import parse
 

@@ -27,7 +27,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _shown(default: Any) -> str:
-    return "" if default in (None, (), {}) or default is False else f" [{default}]"
+    text = ",".join(default) if isinstance(default, tuple) else str(default)
+    return "" if default in (None, (), {}) else f" [{text.lower() if isinstance(default, bool) else text}]"
 
 
 def _add_options(parser: argparse.ArgumentParser, model: type[BaseModel]) -> None:
@@ -39,7 +40,7 @@ def _add_options(parser: argparse.ArgumentParser, model: type[BaseModel]) -> Non
             kind["action"] = "append"
         elif "tuple" in str(model.model_fields[name].annotation):
             kind = {"metavar": "A,B", "type": lambda text: [part.strip() for part in text.split(",") if part.strip()]}
-        help_text = (text + _shown(default)).replace("%", "%%")
+        help_text = (text + _shown(None if default is False else default)).replace("%", "%%")
         parser.add_argument("--" + name.replace("_", "-"), default=argparse.SUPPRESS, help=help_text, **kind)
 
 

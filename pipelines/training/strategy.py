@@ -7,7 +7,6 @@ from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 from torch.nn.parallel import DistributedDataParallel
 
-from ...data.errors import QuorankError
 from ..world import World
 
 
@@ -50,8 +49,6 @@ class TorchRecStrategy(DDPStrategy):
         """There is nothing to launch, and the stock launcher would reset the number of threads."""
 
     def setup(self, trainer: pl.Trainer) -> None:
-        if trainer.accumulate_grad_batches != 1 or trainer.gradient_clip_val or trainer.precision == "16-mixed":
-            raise QuorankError("gradient accumulation, clipping and float16 loss scaling would bypass fused tables")
         super().setup(trainer)
         # Lightning's SIGTERM path stops without saving, and costs a broadcast and a GPU sync each step.
         internals = cast(Any, trainer)

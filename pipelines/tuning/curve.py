@@ -20,8 +20,24 @@ def optimistic_end(scores: Sequence[float]) -> float:
     return max(ends)
 
 
+def likely_end(scores: Sequence[float], finished: Sequence[Sequence[float]]) -> float:
+    """The best so far, plus what the finished curves typically gained from the same point on."""
+    gains = [max(curve) - max(curve[: len(scores)]) for curve in finished if curve]
+    return max(scores) + (float(np.median(gains)) if gains else 0.0)
+
+
+def curve_of(trial: FrozenTrial) -> list[float]:
+    return [score for _, score in sorted(trial.intermediate_values.items())]
+
+
+def is_hopeless(scores: Sequence[float], best: Sequence[float], best_end: float) -> bool:
+    """A curve may rise again after a plateau, so one that is still rising and ahead of the `best` always goes on."""
+    if len(scores) < 2 or scores[-1] > max([*scores[:-1], *(best[: len(scores)] or [best_end])]):
+        return False
+    return optimistic_end(scores) < best_end
+
+
 class CurvePruner(optuna.pruners.BasePruner):
     def prune(self, study: optuna.Study, trial: FrozenTrial) -> bool:
-        scores = [score for _, score in sorted(trial.intermediate_values.items())]
-        finished = [other.value for other in study.get_trials(False, [TrialState.COMPLETE]) if other.value is not None]
-        return len(scores) >= 2 and bool(finished) and optimistic_end(scores) < max(finished)
+        best = max(study.get_trials(False, [TrialState.COMPLETE]), key=lambda other: other.value or 0, default=None)
+        return best is not None and is_hopeless(curve_of(trial), curve_of(best), best.value or 0)

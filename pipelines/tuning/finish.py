@@ -1,6 +1,5 @@
-"""End a study: keep the winner's run and settings, read the test split once, and draw the report."""
+"""End a study: keep the winner's settings, read the test split once, and draw the report."""
 
-import shutil
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -16,13 +15,13 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from optuna.trial import FrozenTrial, TrialState
 
-from ...data.folders import publishing, write_text
+from ...data.folders import write_text
 from ..evaluate import evaluate
 from ..pages import PLOT_STYLE, page, svg, table
 from ..run import STUDY_RUN, Run
 from .ledger import Ledger
-from .study import Clock, Outcome, StudyManifest
-from .trials import fold_run
+from .outcome import Outcome
+from .study import Clock, StudyManifest
 
 _ENDINGS = {TrialState.COMPLETE: "finished", TrialState.PRUNED: "ended early", TrialState.FAIL: "failed"}
 
@@ -30,24 +29,20 @@ _ENDINGS = {TrialState.COMPLETE: "finished", TrialState.PRUNED: "ended early", T
 def finish(
     folder: Path, manifest: StudyManifest, ledgers: Sequence[Ledger], structure: dict[str, Any], clock: Clock
 ) -> None:
-    """Every trial that can win has trained on all of the training split, so the winner needs no more training."""
     winners = [(ledger, best) for ledger in ledgers if (best := ledger.best())]
     chosen = {name: value for _, best in winners for name, value in best.params.items()}
     chosen |= {} if winners[0][1].user_attrs.get("defaults") else structure
-    (ledger, best), run = winners[-1], folder / STUDY_RUN
-    if not run.exists():
-        with publishing(run) as draft:
-            source = fold_run(ledger.folder_of(best.number))
-            shutil.copytree(source, draft, ignore=shutil.ignore_patterns("wandb"), dirs_exist_ok=True)
+    best, run = winners[-1][1], Run.open(folder / STUDY_RUN)
     write_text(folder / "best.yaml", yaml.safe_dump(manifest.fixed | chosen, sort_keys=False))
-    tested = Run.open(run).data.manifest.report.requests["test"] > 0
+    tested = run.data.manifest.report.requests["test"] > 0
     defaults = [t.value for t in ledgers[0].trials(TrialState.COMPLETE) if t.user_attrs.get("defaults")]
     outcome = Outcome(
         chosen=chosen,
         best=best.value or 0.0,
         defaults=defaults[0] if defaults else None,
         trials=Counter(_ENDINGS[trial.state] for ledger in ledgers for trial in ledger.trials(*_ENDINGS)),
-        test=evaluate(run, devices=1) if tested else None,
+        test=evaluate(run.folder, devices=1) if tested else None,
+        refitted=run.manifest.refit is not None,
         seconds=0,
         meta=manifest.meta,
     )

@@ -19,7 +19,8 @@ from optuna.trial import FrozenTrial, TrialState
 from ...data.hashing import key_of
 from ..lock import lock_holder, locked, taking_turns
 from ..settings import Stage
-from .curve import CurvePruner
+from .curve import CurvePruner, curve_of, likely_end
+from .local import Tried, propose
 from .population import MOVABLE, SIZE, latest_of_members, next_generation
 from .space import Choice, Space
 from .study import TURN, StudyManifest
@@ -27,6 +28,8 @@ from .study import TURN, StudyManifest
 SAMPLE_RUNGS = (1, 3, 9)
 """In ninths of the data."""
 _MOST_DEATHS = 2
+_RANDOM_START = 3
+"""Trials that a model of the scores waits for, unless it has the defaults to start from."""
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 warnings.filterwarnings("ignore", "The reported value is ignored")
@@ -56,7 +59,9 @@ class _JournalLock:
 def _sampler(strategy: str, space: Space, seed: int) -> optuna.samplers.BaseSampler:
     match strategy:
         case "bayesian":
-            return optuna.samplers.TPESampler(n_startup_trials=3, multivariate=True, constant_liar=True, seed=seed)
+            return optuna.samplers.TPESampler(
+                n_startup_trials=_RANDOM_START, multivariate=True, constant_liar=True, seed=seed
+            )
         case "evolutionary":
             return optuna.samplers.NSGAIISampler(population_size=6, seed=seed)
         case "grid":
@@ -79,7 +84,7 @@ class Ledger:
         self.folder, self._manifest, search = folder, manifest, manifest.search
         self.stage: Stage = stage
         # Only the base has weights to hand on, or a sample to train on.
-        self.strategy = "bayesian" if (stage, search.strategy) == ("adapter", "population") else search.strategy
+        self.strategy = "local" if (stage, search.strategy) == ("adapter", "population") else search.strategy
         self.pruner = "curve" if (stage, search.pruner) == ("adapter", "sample") else search.pruner
         self.space = {n: v for n, v in manifest.space.items() if n.startswith("adapter.") == (stage == "adapter")}
         if self.strategy == "population":
@@ -157,7 +162,23 @@ class Ledger:
             and (heir := next_generation(self.trials(), self.space, seed))
         ):
             self.study.enqueue_trial(*heir)
+        elif self.strategy == "local" and (openings or number >= _RANDOM_START) and self.space:
+            self.study.enqueue_trial(propose(self._tried(), self.space, seed))
         return self.study.ask()
+
+    def _tried(self) -> list[Tried]:
+        """A trial that ended early may come close to the best one, but not pass it."""
+        curves, best = list(map(curve_of, self.trials(TrialState.COMPLETE))), self.best()
+        ceiling = best.value if best and best.value is not None else math.inf
+
+        def score(trial: FrozenTrial) -> float | None:
+            if trial.state == TrialState.RUNNING or trial is best:
+                return trial.value
+            if trial.state == TrialState.PRUNED and trial.intermediate_values:
+                return min(likely_end(curve_of(trial), curves), ceiling - 1e-9)
+            return min(trial.value, ceiling) if trial.value is not None else -math.inf
+
+        return [Tried(trial.params, score(trial)) for trial in self.trials() if trial.state != TrialState.WAITING]
 
     @contextmanager
     def next_trial(self) -> Iterator[tuple[optuna.Trial, dict[str, Any]] | None]:

@@ -9,8 +9,8 @@ from ...data.settings import Section
 
 
 class SearchSettings(Section):
-    strategy: Literal["bayesian", "random", "grid", "evolutionary", "population"] = "bayesian"
-    """population is population-based training, where poor trials go on from a good one's weights."""
+    strategy: Literal["local", "bayesian", "random", "grid", "evolutionary", "population"] = "local"
+    """local is Bayesian search near the best trials. In a population, poor trials go on from a good one's weights."""
     pruner: Literal["curve", "hyperband", "sample", "median", "none"] = "curve"
     """How a trial ends early: by its extrapolated curve, Hyperband over epochs or over the data, or the median."""
     folds: PositiveInt = Field(default=1, le=5)
@@ -23,5 +23,7 @@ class SearchSettings(Section):
     """An earlier study, or a folder of them. The best settings of the nearest are tried first. May be repeated."""
     cold_start: bool = False
     """Do not begin with the defaults."""
+    no_refit: bool = False
+    """Keep the winning trial as it is, and do not train it again with the validation split added."""
     max_trials: PositiveInt = Field(default=10_000, le=100_000)
     """Of each stage."""

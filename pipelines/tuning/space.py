@@ -1,5 +1,6 @@
 """What may vary, and between which bounds."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -31,10 +32,19 @@ class Range(Section):
         value = min(max(value, self.low), self.high)
         return round(value) if self.integer else float(value)
 
+    def place_of(self, value: float) -> float:
+        """From 0 at `low` to 1 at `high`."""
+        if self.log:
+            return math.log(value / self.low) / math.log(self.high / self.low)
+        return (value - self.low) / (self.high - self.low)
+
+    def at(self, place: float) -> float:
+        low, high = self.low, self.high
+        return self.typed(low * (high / low) ** place if self.log else low + (high - low) * place)
+
     @property
     def grid(self) -> list[Any]:
-        points = (np.geomspace if self.log else np.linspace)(self.low, self.high, 2 * _GRID_POINTS + 1)[1::2]
-        return list(dict.fromkeys(map(self.typed, points)))
+        return list(dict.fromkeys(self.at((point + 0.5) / _GRID_POINTS) for point in range(_GRID_POINTS)))
 
 
 class Choice(Section):
@@ -68,6 +78,8 @@ _TABLE: Space = {
     "table.model": _one_of("dsn", "linear"),
     "table.dim": _one_of(8, 16, 32),
     "table.operations": _one_of("mlp,cross", "mlp", "mlp,pairs", "cross"),
+    "table.hidden": _one_of(32, 64, 128),
+    "table.attention": _one_of(True, False),
     "table.dropout": Range(low=0, high=0.5),
     "table.l2": _log(0.1, 100),
     "table.deep_l2": _log(0.01, 30),
@@ -75,6 +87,7 @@ _TABLE: Space = {
     "base.learning_rate": _log(2e-4, 2e-2),
     "base.table_learning_rate": _log(0.01, 0.5),
 }
+_OF_THE_NETWORK = ("table.dim", "table.operations", "table.dropout", "table.deep_l2", "table.hidden", "table.attention")
 _LARGE_TABLES: Space = {name: _LOG[name] for name in ("embedding.group", "embedding.own_events")}
 _ADAPTER: Space = {
     "adapter.learning_rate": _log(3e-4, 2e-2),
@@ -82,6 +95,10 @@ _ADAPTER: Space = {
     "adapter.patches": _one_of("pool", "generated"),
     "adapter.summary": _one_of("stochastic", "mean"),
 }
+
+
+def has_effect(name: str, values: Mapping[str, Any]) -> bool:
+    return not (name in _OF_THE_NETWORK and values.get("table.model") == "linear")
 
 
 def space_for(run: Run, fixed: Mapping[str, Any], file: Path | None) -> Space:

@@ -1,4 +1,4 @@
-"""A study folder: what was asked for, how much time is gone, and what came out. Imports neither torch nor Optuna."""
+"""A study folder: what was asked for, and how much time is gone. Imports neither torch nor Optuna."""
 
 import math
 import os
@@ -11,7 +11,6 @@ from typing import Any
 from ...data.errors import QuorankError
 from ...data.folders import Manifest, write_text
 from ..launch import MAX_LOCAL_RANKS
-from ..results import Evaluation
 from ..run import SLURM_FOLDER, STUDY_FILE
 from ..run_planning import plan_run
 from ..settings import OPERATIONAL, Settings, values_of
@@ -39,23 +38,6 @@ class StudyManifest(Manifest):
     hints: list[dict[str, Any]]
     """From earlier studies."""
     adapts: bool
-    meta: dict[str, float]
-
-
-class Outcome(Manifest):
-    FILE = "outcome.json"
-    DESCRIBES = "a finished study"
-
-    chosen: dict[str, Any]
-    """The winner's values in the search space."""
-    best: float
-    """Its validation score."""
-    defaults: float | None
-    """That of the base model with the default settings."""
-    trials: dict[str, int]
-    """By how they ended."""
-    seconds: float
-    test: Evaluation | None
     meta: dict[str, float]
 
 
@@ -89,7 +71,7 @@ def plan_study(
         fixed=fixed,
         space=space,
         defaults=inside(space, resolved(run)),
-        hints=[inside(space, values) for values in nearest_settings(search.warm_start, meta, Outcome)],
+        hints=[inside(space, values) for values in nearest_settings(search.warm_start, meta)],
         adapts="adapter" in run.settings.stages,
         meta=meta,
     )

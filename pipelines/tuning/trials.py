@@ -1,5 +1,6 @@
 """Run one trial: on each fold in turn while it leads, and on each only while the pruner lets it."""
 
+import time
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stderr
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from ..history import read_history
 from ..progress import latest_progress
 from ..results import headline
 from ..run import Run
-from ..settings import Stage, settings_from
+from ..settings import Stage, Watch, settings_from
 from ..train import train
 from .ledger import SAMPLE_RUNGS, Ledger
 
@@ -24,10 +25,10 @@ def fold_run(trial_folder: Path, fold: int = 0) -> Path:
     return trial_folder / f"fold-{fold}"
 
 
-def train_quietly(data: Path, run: Path, values: Mapping[str, Any], init: Path | None, watch: Any) -> dict[str, Any]:
+def train_quietly(data: Path, run: Path, values: Mapping[str, Any], watch: Watch, **origin: Any) -> dict[str, Any]:
     run.parent.mkdir(parents=True, exist_ok=True)
     with (run.parent / "train.log").open("a") as log, redirect_stderr(log):
-        return train(data, run, settings_from(values), devices=1, init=init, watch=watch)
+        return train(data, run, settings_from(values), devices=1, watch=watch, **origin)
 
 
 @dataclass
@@ -56,11 +57,16 @@ class TrialRunner:
                 self._pruned = self.ledger.best() is not None and self.trial.should_prune()
             return self._pruned or self.out_of_time()
 
-        label = {"wandb.name": f"{run.parent.name}/{name}"}
-        metrics = train_quietly(self.folds[fold], run, self.values | more | label, self.init, watch)
+        started, label = time.monotonic(), {"wandb.name": f"{run.parent.name}/{name}"}
+        metrics = train_quietly(self.folds[fold], run, self.values | more | label, watch, init=self.init)
         stage = metrics[self.ledger.stage]
         self.trial.set_user_attr("epochs", self.trial.user_attrs.get("epochs", 0) + stage["epochs"])
-        self.trial.set_user_attr("parameters", sum(layout.parameters for layout in Run.open(run).manifest.layouts))
+        trained = Run.open(run)
+        self.trial.set_user_attr("parameters", sum(layout.parameters for layout in trained.manifest.layouts))
+        # A refit stops at the best step. One more epoch stands for its start and end.
+        progress = trained.progress().stages[self.ledger.stage]
+        share = ((progress.best_step or 0) + progress.steps_per_epoch) / max(progress.step, 1)
+        self.trial.set_user_attr("seconds to best", (time.monotonic() - started) * min(share, 1))
         return headline(stage["validation"])
 
     def _survives_samples(self, fold: int, offset: float) -> bool:

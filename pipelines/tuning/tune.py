@@ -14,8 +14,9 @@ from ..cli.main import RESUMABLE, USER_ERROR
 from ..lock import taking_turns
 from ..processes import start_child
 from ..settings import Settings
+from .outcome import LeftToAnother, Outcome
 from .settings import SearchSettings
-from .study import TURN, Outcome, plan_study
+from .study import TURN, plan_study
 
 _MOST_RESTARTS = 10
 """Of each worker, with no trial validated in between."""
@@ -48,6 +49,8 @@ def tune(
                 work(folder, started)
             else:
                 _supervise(folder, started, workers, manifest.fixed.get("trainer.accelerator") != "cpu")
+    if not (folder / Outcome.FILE).exists():
+        raise LeftToAnother(f"Another task is finishing {out}.")
     return Outcome.read(folder)
 
 
@@ -90,7 +93,7 @@ def _supervise(folder: Path, started: float, workers: int | None, may_use_gpus: 
                     print(f"A worker was killed by {signal.Signals(-code).name}; starting another", file=sys.stderr)
                     children[number] = start(number)
             time.sleep(0.05)
-    if not (folder / Outcome.FILE).exists():
+    if any(codes) and not (folder / Outcome.FILE).exists():
         if received_signals or RESUMABLE in codes:
             raise Interrupted(f"stopped on a signal; the same command resumes {folder}")
         raise (QuorankError if USER_ERROR in codes else TrainingFailed)("the study could not be finished; see above")

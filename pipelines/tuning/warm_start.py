@@ -7,6 +7,7 @@ from typing import Any
 
 from ...data.dataset import Dataset
 from ...data.errors import QuorankError
+from .outcome import Outcome
 
 _NEAREST = 3
 
@@ -27,13 +28,13 @@ def meta_features(data: Dataset) -> dict[str, float]:
     }
 
 
-def nearest_settings(places: Sequence[Path], meta: dict[str, float], outcome: Any) -> list[dict[str, Any]]:
+def nearest_settings(places: Sequence[Path], meta: dict[str, float]) -> list[dict[str, Any]]:
     """The winning settings of the nearest finished studies in or under `places`."""
     studies = []
     for place in places:
-        if not (found := [*place.glob(outcome.FILE), *place.glob(f"*/{outcome.FILE}")]):
+        if not (found := [*place.glob(Outcome.FILE), *place.glob(f"*/{Outcome.FILE}")]):
             raise QuorankError(f"--warm-start {place} holds no finished study")
-        studies += [outcome.read(path.parent) for path in sorted(found)]
+        studies += [Outcome.read(path.parent) for path in sorted(found)]
     alike = [study for study in studies if study.meta.keys() == meta.keys()]
     alike.sort(key=lambda study: sum((study.meta[name] - value) ** 2 for name, value in meta.items()))
     return [study.chosen for study in alike[:_NEAREST]]

@@ -1,8 +1,10 @@
 """One worker of a study: trials of the base, then of the adapter, then the finish if no other has done it."""
 
 import json
+import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, get_args
@@ -21,11 +23,15 @@ from ..lock import taking_turns
 from ..settings import Stage, settings_from
 from .finish import finish
 from .ledger import Ledger
+from .outcome import Outcome
 from .population import EPOCHS
-from .study import TURN, Clock, Outcome, StudyManifest
+from .study import Clock, StudyManifest
 from .trials import TrialRunner, fold_run, train_quietly
+from .winner import GROWTH, Winner
 
 _BASE_SHARE, _SUPERNET_SHARE = 0.7, 0.25
+_GRACE = 0.05
+"""The share of the budget by which the final training may run over."""
 _MOST_FAILURES_IN_A_ROW = 20
 
 
@@ -44,25 +50,34 @@ class _Worker:
         requests = self.data.manifest.report.requests["test"]
         finishing = 2.5 + requests * (3e-5 * self.data.manifest.most_candidates if self.data.manifest.table else 1.2e-3)
         self.deadline = self.manifest.budget - min(finishing, self.manifest.budget / 3)
+        self.winner, self.ledgers = Winner(folder, self.manifest), list[Ledger]()
 
     def run(self) -> None:
         if (self.folder / Outcome.FILE).exists():
             return
-        ledgers = [Ledger(self.folder, self.manifest, "base")]
+        base = Ledger(self.folder, self.manifest, "base")
         with taking_turns(self.folder / ".setup"):
             folds, structure = self._folds(), self._structure()
-        share = _BASE_SHARE if self.manifest.adapts else 1
-        self._stage(ledgers[0], share * self.deadline, folds, {"adapter.max_epochs": 0}, structure, None)
-        if not (base := ledgers[0].best()):
-            failed = [trial.user_attrs["cause"] for trial in ledgers[0].trials(TrialState.FAIL)]
+        self._stage(base, _BASE_SHARE if self.manifest.adapts else 1, folds, {"adapter.max_epochs": 0}, structure, None)
+        if not (best := base.best()):
+            failed = [trial.user_attrs["cause"] for trial in base.trials(TrialState.FAIL)]
             raise TrainingFailed(f"no trial finished; the first failed with: {failed[0] if failed else 'no cause'}")
         if self.manifest.adapts:
-            ledgers.append(Ledger(self.folder, self.manifest, "adapter"))
-            init = fold_run(ledgers[0].folder_of(base.number))
-            self._stage(ledgers[1], self.deadline, folds[:1], {"base.max_epochs": 0}, {}, init)
-        with taking_turns(self.folder / TURN):
-            if not (self.folder / Outcome.FILE).exists():
-                finish(self.folder, self.manifest, ledgers, structure, self.clock)
+            adapters, init = Ledger(self.folder, self.manifest, "adapter"), fold_run(base.folder_of(best.number))
+            self._stage(adapters, 1, folds[:1], {"base.max_epochs": 0}, {}, init)
+        self._finish(structure)
+
+    def _finish(self, structure: dict[str, Any]) -> None:
+        """One worker does it. The others stand by in case it dies, unless that would hold nodes of a cluster."""
+        limit = self.deadline + _GRACE * self.manifest.budget
+        while not (self.folder / Outcome.FILE).exists():
+            with taking_turns(self.folder / ".finish", wait=False) as ours:
+                if ours and not (self.folder / Outcome.FILE).exists():
+                    self.winner.write(self.ledgers, lambda: limit - self.clock.elapsed())
+                    finish(self.folder, self.manifest, self.ledgers, structure, self.clock)
+            if ours or "SLURM_ARRAY_TASK_ID" in os.environ:
+                return
+            self._pause()
 
     def _folds(self) -> list[Path]:
         folders = [self.folder / "folds" / str(fold) for fold in range(1, self.search.folds)]
@@ -80,7 +95,7 @@ class _Worker:
         if not (found := run.with_name("structure.json")).exists():
             whole = {"table.operations": get_args(Operation), "table.supernet": True, "base.patience": 5}
             values = whole | self.fixed | {"wandb.name": "supernet", "adapter.max_epochs": 0}
-            train_quietly(self.data.folder, run, values, None, lambda *_: self.clock.elapsed() > until)
+            train_quietly(self.data.folder, run, values, lambda *_: self.clock.elapsed() > until)
             arguments = run, max(1.4 * until - self.clock.elapsed(), 0.2 * until)
             chosen = launch(f"{__package__}.supernet:choose_structure", arguments, 1, settings_from(values).trainer)
             write_text(found, json.dumps(chosen))
@@ -89,16 +104,18 @@ class _Worker:
     def _stage(
         self,
         ledger: Ledger,
-        until: float,
+        share: float,
         folds: list[Path],
         stage_only: dict[str, Any],
         structure: dict[str, Any],
         init: Path | None,
     ) -> None:
         """However small the budget, one trial is run, if only for a few steps."""
+        self.ledgers.append(ledger)
         failures = 0
         while not ledger.closed():
-            late = self.clock.elapsed() > until and bool(ledger.best() or ledger.busy())
+            out_of_time = self._timer(share)
+            late = out_of_time() and bool(ledger.best() or ledger.busy())
             with nullcontext() if late else ledger.next_trial() as chosen:
                 if chosen is None:
                     # Until it is closed, a worker may yet die and leave its trial to us.
@@ -111,10 +128,24 @@ class _Worker:
                     values |= {"base.max_epochs": EPOCHS, "seed": self.fixed.get("seed", 0) + trial.number}
                 parent = trial.user_attrs.get("parent")
                 start = init if parent is None else fold_run(ledger.folder_of(parent))
-                runner = TrialRunner(ledger, trial, values, folds, start, lambda: self.clock.elapsed() > until)
+                runner = TrialRunner(ledger, trial, values, folds, start, out_of_time)
                 failures = failures + 1 if (cause := self._try(runner, ledger.stage)) else 0
             if failures == _MOST_FAILURES_IN_A_ROW:
                 raise TrainingFailed(f"{failures} trials in a row failed, the last with: {cause}")
+
+    def _timer(self, share: float) -> Callable[[], bool]:
+        """Tells when a trial that begins now must end, if the best so far, or this one, is to be trained again."""
+        earlier, reserve = (self.winner.refit_seconds(ledgers) for ledgers in (self.ledgers[:-1], self.ledgers))
+        if reserve:
+            self.winner.prepare_data(wait=False)
+        started = self.clock.elapsed()
+
+        def out_of_time() -> bool:
+            now = self.clock.elapsed()
+            own = min(earlier + GROWTH * (now - started), self.manifest.budget / 3) if reserve else 0
+            return now > min(share * self.deadline, self.deadline - max(reserve, own))
+
+        return out_of_time
 
     def _pause(self) -> None:
         self._stop_if_asked()

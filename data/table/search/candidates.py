@@ -44,7 +44,7 @@ def crosses(parents: Iterable[Feature], parts: list[Feature]) -> list[Feature]:
 
 
 def _windows(sample: Sample) -> list[float]:
-    """From one that spans some twenty rows, to a quarter of the sample."""
+    """From one that spans some four rows, to a quarter of the sample."""
     times = sample.column(str(sample.schema.time))[: sample.training]
     span = float(times[-1] - times[0])
     ladder = _DATE_WINDOWS if sample.schema.column(str(sample.schema.time)).dates else 4.0 ** np.arange(-10, 31)

@@ -6,9 +6,10 @@ import numpy as np
 
 from ...dataset import Dataset
 from ...hashing import numbered
+from ...prepare.splitting import TRAIN, VALIDATION
 from ..computing import Computer
 from ..features import Feature
-from ..store import TRAIN, VALIDATION, Store
+from ..store import Store
 from .linear import FOLDS, Coded
 
 

@@ -20,6 +20,8 @@ _MOST_FEATURES = 100
 _MOST_L2 = 32
 """Many useless columns would push the one penalty so high that a strong feature could not show its strength."""
 _BARREN_KEYS = 4
+_FIRST_L2 = 4.0
+"""The search halves and doubles it."""
 
 
 class Search:
@@ -31,7 +33,9 @@ class Search:
         binary = target.task == "binary"
         labels = sample.labels if binary else (sample.labels - target.mean) / target.std
         coded = list(map(sample.keep, [*own, *self.found]))
-        self.model = FoldModel(labels, sample.folds, binary, coded, sample.schema.listed.l2 or 4.0).refitted(_SWEEPS)
+        self.model = FoldModel(labels, sample.folds, binary, coded, sample.schema.listed.l2 or _FIRST_L2).refitted(
+            _SWEEPS
+        )
         self._settle()
         self._start = self._score = self._validation_score()
         self._promises: dict[Feature, float] = {}

@@ -1,0 +1,30 @@
+"""What a finished study found. Imports neither torch nor Optuna."""
+
+from typing import Any
+
+from ...data.folders import Manifest
+from ..results import Evaluation
+from ..run import STUDY_OUTCOME
+
+
+class Outcome(Manifest):
+    FILE = STUDY_OUTCOME
+    DESCRIBES = "a finished study"
+
+    chosen: dict[str, Any]
+    """The winner's values in the search space."""
+    best: float
+    """Its validation score."""
+    defaults: float | None
+    """That of the base model with the default settings."""
+    trials: dict[str, int]
+    """By how they ended."""
+    refitted: bool
+    """The study's run has also trained on the validation split."""
+    seconds: float
+    test: Evaluation | None
+    meta: dict[str, float]
+
+
+class LeftToAnother(Exception):
+    """Another task of the job array is finishing the study, so this one gives its node back."""
