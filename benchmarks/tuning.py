@@ -32,8 +32,12 @@ from quorank.pipelines.tuning.settings import SearchSettings
 from quorank.pipelines.tuning.study import StudyManifest
 from quorank.pipelines.tuning.tune import tune
 
-BUDGETS = {"frappe": 160, "credit": 120, "bank": 60, "employee": 60, "movietweetings": 240}
-LOG, WITH_FEATURES, FOR_METHODS = "movietweetings", ("bank", "employee"), ("frappe", "employee")
+BUDGETS = {"frappe": 400, "credit": 120, "bank": 80, "employee": 80, "movietweetings": 300}
+"""Seconds for the baselines."""
+OUR_SHARE = 0.6
+"""Of those: half to search, and the rest for the final training."""
+METHOD_BUDGETS = {"frappe": 70, "employee": 35}
+LOG, WITH_FEATURES = "movietweetings", ("bank", "employee")
 SEEDS = (0, 1, 2)
 DEFAULT, RANDOM, STOCK = "the default search", "random search", "stock Optuna"
 BASELINES = {
@@ -41,7 +45,7 @@ BASELINES = {
     STOCK: {"strategy": "bayesian", "pruner": "median", "cold_start": True, "no_refit": True},
 }
 METHODS = {
-    DEFAULT: {},
+    "the defaults of `tune`": {},
     "`--strategy bayesian`": {"strategy": "bayesian"},
     "`--strategy random`": {"strategy": "random"},
     "`--strategy grid`": {"strategy": "grid"},
@@ -55,8 +59,9 @@ METHODS = {
     "`--cold-start`": {"cold_start": True},
     "`--warm-start` from the other tables": {"warm_start": True},
 }
+ONE_TRIAL = "the defaults alone"
+SEARCHES = BASELINES | METHODS | {DEFAULT: {}, ONE_TRIAL: {"max_trials": 1}}
 AVERAGES = {f"`train`, `base.average {name}`": name for name in ("none", "weights", "snapshots")}
-UNTUNED = next(iter(AVERAGES))
 COMMON = {"wandb.mode": "disabled", "trainer.threads": 1, "data.workers": 0, "adapter.max_epochs": 0}
 
 
@@ -91,7 +96,9 @@ def _tested(source: Path, job: Job, run: Path) -> float:
 
 
 def _searched(source: Path, work: Path, job: Job) -> dict[str, Any]:
-    folder, options, budget = job.folder(work), dict((BASELINES | METHODS)[job.method]), BUDGETS[job.data]
+    folder, options = job.folder(work), dict(SEARCHES[job.method])
+    budget = METHOD_BUDGETS[job.data] if job.method in METHODS else BUDGETS[job.data]
+    budget *= OUR_SHARE if job.method == DEFAULT else 1
     if options.get("warm_start"):
         options["warm_start"] = [Job(other, DEFAULT, job.seed).folder(work) for other in BUDGETS if other != job.data]
     settings = settings_from(COMMON | {"seed": job.seed})
@@ -104,7 +111,7 @@ def _searched(source: Path, work: Path, job: Job) -> dict[str, Any]:
         "test": _tested(source, job, Run.open(folder).manifest.refit or folder),
         "final": _tested(source, job, folder),
         "trials": sum(outcome.trials.values()),
-        "used": outcome.seconds / budget,
+        "used": None if job.method == ONE_TRIAL else outcome.seconds / budget,
         "curve": [(t.user_attrs["seconds"], t.value) for t in trials.trials(optuna.trial.TrialState.COMPLETE)],
     }
 
@@ -129,42 +136,42 @@ def _by_seed(results: Results, data: str, method: str, key: str) -> np.ndarray:
 
 def _race(results: Results, data: str) -> Iterator[Sequence[str]]:
     for method, goal in ((RANDOM, 0.25), (STOCK, 0.5)):
-        shares = []
+        shares, notes = [], []
         for seed in SEEDS:
             theirs, curve = results[Job(data, method, seed)]["best"], results[Job(data, DEFAULT, seed)]["curve"]
             shares.append(min((seconds for seconds, score in curve if score >= theirs), default=np.inf) / BUDGETS[data])
-        shown = ", ".join("never" if share == np.inf else f"{share:.0%}" for share in shares)
+            notes.append("†" * (curve[0][1] >= theirs))
+        shown = ", ".join("never" if s == np.inf else f"{s:.0%}{note}" for s, note in zip(shares, notes, strict=True))
         scores = (f"{_by_seed(results, data, name, 'best').mean():.4f}" for name in (method, DEFAULT))
         yield data, method, *scores, shown, f"{goal:.0%}" + ", **missed**" * bool(median(shares) > goal)
 
 
 def _gains(results: Results, data: str) -> Sequence[str]:
-    columns = [(UNTUNED, "test"), (RANDOM, "test"), (STOCK, "test"), (DEFAULT, "test"), (DEFAULT, "final")]
+    columns = [(name, "test") for name in (ONE_TRIAL, RANDOM, STOCK, DEFAULT)]
     scores = [_by_seed(results, data, *column) for column in columns]
-    gains = ", ".join(f"{gain:+.4f}" for gain in scores[-1] - scores[0])
-    return data, *(f"{by_seed.mean():.4f}" for by_seed in scores), gains
+    final = _by_seed(results, data, DEFAULT, "final")
+    gains = (", ".join(f"{gain:+.4f}" for gain in result - scores[0]) for result in (scores[-1], final))
+    return data, *(f"{by_seed.mean():.4f}" for by_seed in (*scores, final)), *gains
 
 
 def _methods(results: Results) -> Iterator[Sequence[str]]:
     for method in METHODS | AVERAGES:
-        runs = [[results[Job(data, method, seed)] for seed in SEEDS[:2]] for data in FOR_METHODS]
+        runs = [[results[Job(data, method, seed)] for seed in SEEDS[:2]] for data in METHOD_BUDGETS]
         cells = [f"{mean(run[key] for run in some):.4f}" for some in runs for key in ("best", "test")]
         yield method, f"{mean(run['trials'] for some in runs for run in some):.0f}", *cells
 
 
 def waves() -> list[list[Job]]:
     """A warm start needs the first wave's studies."""
-    racing = (DEFAULT, *BASELINES, UNTUNED)
-    others = [method for method in METHODS | AVERAGES if method not in racing]
+    racing = (DEFAULT, *BASELINES, ONE_TRIAL)
     return [
         [Job(data, method, seed) for data in BUDGETS for method in racing for seed in SEEDS],
-        [Job(data, method, seed) for data in FOR_METHODS for method in others for seed in SEEDS[:2]],
+        [Job(data, method, seed) for data in METHOD_BUDGETS for method in METHODS | AVERAGES for seed in SEEDS[:2]],
     ]
 
 
 def _warm_up() -> None:
     """A worker's imports would otherwise count against its first study alone."""
-    import quorank.pipelines.training.stages
     import quorank.pipelines.tuning.worker  # noqa: F401
 
 
@@ -179,10 +186,11 @@ def main() -> None:
         list(pool.map(partial(prepare_data, options.data, options.work), BUDGETS))
         for wave in waves():
             results |= dict(zip(wave, pool.map(partial(measure, options.data, options.work), wave), strict=True))
-    used = [result["used"] for result in results.values() if "used" in result]
+    used = [result["used"] for result in results.values() if result.get("used")]
     race = ["data", "baseline", "its validation", "the default's", "share of its time that the default needs", "goal"]
-    gains = ["data", "`train`", RANDOM, STOCK, DEFAULT, "and its final training", "gain over `train`, by seed"]
-    methods = ["", "trials", *(f"{data}, {split}" for data in FOR_METHODS for split in ("validation", "test"))]
+    gains = ["data", "`train`", RANDOM, STOCK, DEFAULT, "with its final training"]
+    gains += ["gain of the search, by seed", "gain of both"]
+    methods = ["", "trials", *(f"{data}, {split}" for data in METHOD_BUDGETS for split in ("validation", "test"))]
     tables = {
         "race": table(race, [row for data in BUDGETS for row in _race(results, data)]),
         "gains": table(gains, [_gains(results, data) for data in BUDGETS]),

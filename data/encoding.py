@@ -210,4 +210,6 @@ def binary_labels(column: Column, what: str) -> np.ndarray:
     place = pc.index_in(text, pa.array([*NO, *YES], pa.large_string()))
     if place.null_count:
         raise QuorankError(f"{what} holds {text.filter(place.is_null())[0].as_py()!r}; labels must be 0 or 1")
+    if {"0", "-1"} <= set(pc.unique(text).to_pylist()):
+        raise QuorankError(f"{what} holds both 0 and -1; labels must be 0 or 1")
     return (np.asarray(place) >= len(NO)).astype(np.int8)

@@ -10,7 +10,7 @@ from ..slurm.environment import is_first_process
 from .history import read_history
 from .launch import launch
 from .results import Evaluation
-from .run import Run
+from .run import Run, run_folder, validated_folder
 from .settings import TrainerSettings
 
 
@@ -26,10 +26,10 @@ def evaluate(
 
     Writes an HTML report to `report`, by default `report.html` in the run.
     """
-    source = Run.open(run)
+    source = Run.open(validated_folder(run) if split == "validation" and not requests else run)
     source.best_checkpoint()
     source.data.check_files()
-    page = Path(report) if report else source.folder / "report.html"
+    page = Path(report) if report else run_folder(run) / "report.html"
     if page.suffix != ".html":
         raise QuorankError(f"--report {page} must be an .html file")
     # The machine that evaluates need not be the kind that trained.

@@ -12,9 +12,7 @@ from .settings import Settings, Stage, settings_from, values_of
 
 class Refit:
     def __init__(self, folder: str | Path) -> None:
-        self.named = Run.open(folder)
-        # The schedule is that of the run which was validated.
-        self._tuned = tuned = Run.open(self.named.manifest.refit) if self.named.manifest.refit else self.named
+        self.tuned = tuned = Run.open(folder)
         self._base = _base_of(tuned)
         self.init = self._base.manifest.init
         progress = tuned.progress()
@@ -26,7 +24,7 @@ class Refit:
         self.replay: dict[Stage, Replay] = {n: _replay(s) for n, s in self._stages.items() if s.best_step is not None}
 
     def settings(self, given: Settings) -> Settings:
-        values = values_of(self._tuned.settings) | {"wandb.name": None}
+        values = values_of(self.tuned.settings) | {"wandb.name": None}
         values |= {name: value for name, value in values_of(self._base.settings).items() if name.startswith("base.")}
         for name, value in values_of(given, True).items():
             if name.endswith((".max_epochs", ".max_steps")) and value not in (0, values[name]):
@@ -41,7 +39,7 @@ class Refit:
 
     def combined_alike(self, layouts: Sequence[FieldLayout], settings: Settings) -> list[FieldLayout]:
         """What `auto` stands for may have changed since the refitted run was planned."""
-        before = {old.name: old.combine for old in self._tuned.manifest.layouts if len(old.tables) > 1}
+        before = {old.name: old.combine for old in self.tuned.manifest.layouts if len(old.tables) > 1}
         return [
             new.model_copy(update={"combine": before.get(new.name, new.combine)})
             if settings.embedding.of(new.name).combine == "auto"

@@ -56,12 +56,24 @@ def run_folder(path: str | Path) -> Path:
     if not (folder / STUDY_FILE).exists():
         return folder
     if not (folder / STUDY_OUTCOME).exists():
-        raise QuorankError(f"the study {path} is not finished; run its `quorank tune` command again")
+        raise QuorankError(f"the study {path} is not finished; wait for it, or run its `quorank tune` command again")
     return folder / STUDY_RUN
+
+
+def validated_folder(path: str | Path) -> Path:
+    """The same, except that a study stands for its winning trial, which has not trained on the validation split."""
+    folder = run_folder(path)
+    return (folder != Path(path).resolve() and Run.open(folder).manifest.refit) or folder
 
 
 def study_of(run: Path) -> Path | None:
     return next((folder for folder in run.parents[:3] if (folder / STUDY_FILE).exists()), None)
+
+
+def _moved_with(study: Path, path: Path) -> Path:
+    """A study's runs point at its data and its trials, which move when it does."""
+    places = [path, study / path.name, study.joinpath(*path.parts[-3:])]
+    return next(filter(Path.exists, places), path)
 
 
 @dataclass(frozen=True)
@@ -73,7 +85,11 @@ class Run:
     @classmethod
     def open(cls, folder: str | Path) -> "Run":
         folder = run_folder(folder)
-        return cls(folder, RunManifest.read(folder), load_settings(folder / "config.yaml"))
+        manifest = RunManifest.read(folder)
+        if study := study_of(folder):
+            paths = {name: path for name in ("data", "init", "refit") if (path := getattr(manifest, name))}
+            manifest = manifest.model_copy(update={name: _moved_with(study, path) for name, path in paths.items()})
+        return cls(folder, manifest, load_settings(folder / "config.yaml"))
 
     def write(self) -> None:
         """Only the holder of the lock may call this."""

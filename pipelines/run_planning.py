@@ -12,7 +12,7 @@ from .fields import plan_fields
 from .lock import LOCK
 from .progress import list_checkpoints
 from .refit import Refit
-from .run import SLURM_FOLDER, Run, RunManifest, run_folder
+from .run import SLURM_FOLDER, Run, RunManifest, validated_folder
 from .settings import OPERATIONAL, Settings, settings_from, values_of
 from .warm_start import grow_fields
 
@@ -34,9 +34,10 @@ def plan_run(data: str | Path, out: str | Path, settings: Settings, init: Origin
     """Settings that were not given keep the values of a run that is resumed or refitted. `init` lends its model's."""
     dataset, folder = Dataset(Path(data).resolve()), Path(out).resolve()
     dataset.check_files()
+    init, refit = (validated_folder(path) if path else None for path in (init, refit))
     if list_checkpoints(folder / "checkpoints"):
         run = _resumed(Run.open(folder), dataset, settings)
-        if {run_folder(path) for path in (init, refit) if path} - {run.manifest.init, run.manifest.refit}:
+        if {init, refit} - {None, run.manifest.init, run.manifest.refit}:
             raise QuorankError(f"{out} was not started from {init or refit}; train into another --out")
     else:
         _require_ours(folder)
@@ -103,7 +104,7 @@ def _new(folder: Path, data: Dataset, settings: Settings, init: Origin, refit: O
                 "--split none --out ALL`"
             )
         settings, init = repeated.settings(settings), repeated.init
-        manifest.refit, manifest.replay = repeated.named.folder, repeated.replay
+        manifest.refit, manifest.replay = repeated.tuned.folder, repeated.replay
     if earlier := Run.open(init) if init else None:
         settings = _inherited(earlier, data, settings)
     settings = with_defaults(data, settings)

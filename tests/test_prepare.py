@@ -363,6 +363,9 @@ def test_dates_that_may_begin_with_a_short_year_are_not_strewn_over_decades(tmp_
     with pytest.raises(QuorankError, match="%y-%m-%d"):
         prepared(tmp_path, log)
     assert sequences(prepared(tmp_path, log, time_format="%y-%m-%d")) == {"1": list("abc")}
+    monthly = log | {"timestamp": ["23-01-01", "23-02-01", "24-01-01"]}
+    with pytest.raises(QuorankError, match="ambiguous"):
+        prepared(tmp_path / "monthly", monthly)
     day_first = log | {"timestamp": ["30-01-24", "01-02-24", "15-03-24"]}
     assert sequences(prepared(tmp_path / "other", day_first)) == {"1": list("abc")}
 

@@ -43,6 +43,7 @@ from quorank.pipelines.tuning import trials
 from quorank.pipelines.tuning.curve import is_hopeless, likely_end, optimistic_end
 from quorank.pipelines.tuning.ledger import Ledger
 from quorank.pipelines.tuning.local import Tried, propose
+from quorank.pipelines.tuning.moves import Tilt, tilted
 from quorank.pipelines.tuning.outcome import LeftToAnother, Outcome
 from quorank.pipelines.tuning.settings import SearchSettings
 from quorank.pipelines.tuning.space import Choice, Range, inside
@@ -117,6 +118,22 @@ def test_a_final_training_that_runs_out_of_time_leaves_the_winning_trial(table, 
     assert_same_state(last_state(tmp_path / "run"), last_state(tmp_path / "trials/base-0000/fold-0"))
 
 
+def test_a_final_training_that_fails_costs_no_study(table, tmp_path, monkeypatch):
+    monkeypatch.setattr("quorank.pipelines.tuning.winner.prepare_fold", lambda *_: 1 / 0)
+    outcome, _ = study(table, tmp_path, max_trials=2)
+    assert outcome.test and not outcome.refitted and "ZeroDivision" in (tmp_path / "not-refitted.txt").read_text()
+
+
+def test_a_moved_study_exports_validates_and_lends_its_weights(table, tmp_path):
+    outcome, _ = study(table, tmp_path / "study", max_trials=1)
+    moved = (tmp_path / "study").rename(tmp_path / "moved")
+    assert evaluate(moved, devices=1) == outcome.test and export(moved, tmp_path / "model").exists()
+    assert evaluate(moved, devices=1, split="validation").systems["base"]["auc"].mean == outcome.best
+    for _ in range(2):
+        kept = train(table.folder, tmp_path / "next", settings_from(QUICK | {"base.max_epochs": 0}), 1, init=moved)
+        assert kept["base"]["validation"]["auc"] == outcome.best
+
+
 def test_a_task_of_an_array_does_not_wait_for_the_final_training(table, tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_ARRAY_JOB_ID", "7")
     monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "1")
@@ -143,6 +160,17 @@ def test_local_search_climbs_a_bowl_sooner_than_chance_and_stays_in_the_space():
             tried.append(Tried(values, score(values)))
         drawn = [{f"x{n}": 100 ** rng.random() for n in range(6)} | {"kind": rng.choice([*"abc"])} for _ in range(60)]
         assert max(trial.score for trial in tried) > max(map(score, drawn))
+
+
+def test_a_tilt_moves_the_settings_of_one_purpose_together():
+    space = {
+        name: Range(low=0.01, high=100, log=True) for name in ("base.learning_rate", "embedding.damping", "table.l2")
+    }
+    space |= {"table.dim": Choice(grid=["32", "8", "16"]), "table.operations": Choice(grid=["mlp", "cross"])}
+    start = dict(zip(space, [1, 1, 1, "16", "mlp"], strict=True))
+    assert list(tilted(start, space, Tilt(1, 0, 1), 0.25).values()) == pytest.approx([10, 0.1, 1, "32", "mlp"])
+    won = [Tried(start, 0.5), Tried(start | {"table.l2": 10}, 0.6)]
+    assert propose(won, space, 0) == pytest.approx(start | {"table.l2": 10**1.6})
 
 
 def test_local_search_wastes_no_trial_on_settings_that_a_linear_model_ignores():
@@ -192,8 +220,10 @@ def test_a_curve_is_extrapolated():
     rising = [0.9 - 0.3 / t for t in (1, 2, 3)]
     assert 0.9 - 0.3 / 15 <= optimistic_end(rising) < 1
     assert optimistic_end([0.7, 0.69, 0.685]) == pytest.approx(0.7, abs=0.005)
-    assert is_hopeless([0.70, 0.701], [0.71, 0.72, 0.9], 0.9) and not is_hopeless([0.73, 0.731], [0.71, 0.72, 0.9], 0.9)
-    assert likely_end([0.6, 0.7], [[0.5, 0.75, 0.8]]) == pytest.approx(0.75)
+    late_rise = [0.71, 0.711, 0.9]
+    assert is_hopeless([0.7, 0.701], [0.8, 0.899, 0.9], 0.9) and not is_hopeless([0.7, 0.701], late_rise, 0.9)
+    assert is_hopeless([0.5, 0.501], late_rise, 0.9)
+    assert max(rising) < likely_end(rising, []) < optimistic_end(rising)
 
 
 def test_a_failed_trial_is_recorded_with_its_cause_and_the_search_goes_on(table, tmp_path):

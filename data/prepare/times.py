@@ -16,6 +16,7 @@ _DATES = [
     "%a, %d %b %Y", "%d/%b/%Y", "%y-%m-%d", "%y/%m/%d", "%y.%m.%d",
 ]  # fmt: skip
 _CLOCKS = ["", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p", " %H:%M:%S %z", " %H:%M:%S %Z"]
+_DECADE = 3653 * 86_400 * 10**6
 _PLAIN = ("integers", "numbers")
 _TEXT = "trim(time)"
 
@@ -127,7 +128,7 @@ def _for_text(db: duckdb.DuckDBPyConnection, table: str, what: str, readings: di
 
     for rival in rivals if best.startswith("%") else []:
         # Most dates like 30/01/24 could also begin with the year, but would then be strewn over decades.
-        if rival.startswith("%y") and span(rival) >= span(best):
+        if rival.startswith("%y") and (span(rival) == span(best) or span(rival) > max(span(best), _DECADE)):
             continue
         for (value,) in db.sql(
             f"SELECT time FROM {present} WHERE {readings[best]} <> {readings[rival]} LIMIT 1"

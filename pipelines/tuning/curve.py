@@ -20,10 +20,13 @@ def optimistic_end(scores: Sequence[float]) -> float:
     return max(ends)
 
 
-def likely_end(scores: Sequence[float], finished: Sequence[Sequence[float]]) -> float:
-    """The best so far, plus what the finished curves typically gained from the same point on."""
-    gains = [max(curve) - max(curve[: len(scores)]) for curve in finished if curve]
-    return max(scores) + (float(np.median(gains)) if gains else 0.0)
+def _surprise(best: Sequence[float], validations: int) -> float:
+    """How far the best trial's curve outdid its extrapolation from the same point. Some rise again after a plateau."""
+    return max(max(best) - optimistic_end(best[:validations]), 0) if len(best) > validations > 1 else 0
+
+
+def likely_end(scores: Sequence[float], best: Sequence[float]) -> float:
+    return (max(scores) + optimistic_end(scores)) / 2 + _surprise(best, len(scores)) if len(scores) > 1 else scores[0]
 
 
 def curve_of(trial: FrozenTrial) -> list[float]:
@@ -31,10 +34,7 @@ def curve_of(trial: FrozenTrial) -> list[float]:
 
 
 def is_hopeless(scores: Sequence[float], best: Sequence[float], best_end: float) -> bool:
-    """A curve may rise again after a plateau, so one that is still rising and ahead of the `best` always goes on."""
-    if len(scores) < 2 or scores[-1] > max([*scores[:-1], *(best[: len(scores)] or [best_end])]):
-        return False
-    return optimistic_end(scores) < best_end
+    return len(scores) > 1 and optimistic_end(scores) + 2 * _surprise(best, len(scores)) < best_end
 
 
 class CurvePruner(optuna.pruners.BasePruner):

@@ -19,7 +19,7 @@ from ...data.folders import write_text
 from ..evaluate import evaluate
 from ..pages import PLOT_STYLE, page, svg, table
 from ..run import STUDY_RUN, Run
-from .ledger import Ledger
+from .ledger import Ledger, winners
 from .outcome import Outcome
 from .study import Clock, StudyManifest
 
@@ -29,10 +29,10 @@ _ENDINGS = {TrialState.COMPLETE: "finished", TrialState.PRUNED: "ended early", T
 def finish(
     folder: Path, manifest: StudyManifest, ledgers: Sequence[Ledger], structure: dict[str, Any], clock: Clock
 ) -> None:
-    winners = [(ledger, best) for ledger in ledgers if (best := ledger.best())]
-    chosen = {name: value for _, best in winners for name, value in best.params.items()}
-    chosen |= {} if winners[0][1].user_attrs.get("defaults") else structure
-    best, run = winners[-1][1], Run.open(folder / STUDY_RUN)
+    bests = [best for _, best in winners(ledgers)]
+    chosen = {name: value for best in bests for name, value in best.params.items()}
+    chosen |= {} if bests[0].user_attrs.get("defaults") else structure
+    best, run = bests[-1], Run.open(folder / STUDY_RUN)
     write_text(folder / "best.yaml", yaml.safe_dump(manifest.fixed | chosen, sort_keys=False))
     tested = run.data.manifest.report.requests["test"] > 0
     defaults = [t.value for t in ledgers[0].trials(TrialState.COMPLETE) if t.user_attrs.get("defaults")]

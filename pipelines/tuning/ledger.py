@@ -7,7 +7,7 @@ import fcntl
 import math
 import shutil
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -132,7 +132,8 @@ class Ledger:
         ]
 
     def _limit(self) -> int:
-        countable = self.strategy == "grid" or not self.space
+        listed = all(isinstance(values, Choice) for values in self.space.values())
+        countable = self.strategy == "grid" or not self.space or (listed and self.strategy == "local")
         points = math.prod(len(values.grid) for values in self.space.values()) if self.space else 0
         return min(self._manifest.search.max_trials, max(len(self._openings()) + points, 1) if countable else 10**9)
 
@@ -168,14 +169,14 @@ class Ledger:
 
     def _tried(self) -> list[Tried]:
         """A trial that ended early may come close to the best one, but not pass it."""
-        curves, best = list(map(curve_of, self.trials(TrialState.COMPLETE))), self.best()
+        best = self.best()
         ceiling = best.value if best and best.value is not None else math.inf
 
         def score(trial: FrozenTrial) -> float | None:
             if trial.state == TrialState.RUNNING or trial is best:
                 return trial.value
             if trial.state == TrialState.PRUNED and trial.intermediate_values:
-                return min(likely_end(curve_of(trial), curves), ceiling - 1e-9)
+                return min(likely_end(curve_of(trial), curve_of(best) if best else []), ceiling - 1e-9)
             return min(trial.value, ceiling) if trial.value is not None else -math.inf
 
         return [Tried(trial.params, score(trial)) for trial in self.trials() if trial.state != TrialState.WAITING]
@@ -241,3 +242,7 @@ class Ledger:
                 return False
             self.study.set_user_attr("closed", True)
             return True
+
+
+def winners(ledgers: Sequence[Ledger]) -> list[tuple[Ledger, FrozenTrial]]:
+    return [(ledger, best) for ledger in ledgers if (best := ledger.best())]

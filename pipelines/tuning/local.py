@@ -1,23 +1,22 @@
-"""Bayesian search near the best trials.
+"""Bayesian search near the best trial.
 
 Optuna's samplers spend their first dozens of trials all over the space, and most of it is far worse than the defaults.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .moves import STEP, Tilt, Values, completed, continued, moved, switched, tilted
 from .space import Choice, Space, has_effect
 
-_CANDIDATES, _PARENTS = 64, 3
-_MOVED, _STEP = (1, 4), (0.1, 0.4)
-"""How many settings a candidate changes, and by which share of their ranges."""
+_FIRST_TILTS, _FIRST_STEP = (Tilt(1, -1, 1), Tilt(1, 1, 0), Tilt(-1, 1, -1)), 0.3
+"""Whether the best so far underfits, is merely slow, or overfits."""
+_CANDIDATES, _TILTED_SHARE, _SWITCH_EVERY = 64, 0.25, 4
 _LENGTH, _NOISE, _CURIOSITY = 0.35, 0.15, 0.5
-_SWITCH_EVERY, _FAIR_TRIALS = 4, 3
 _MOST_REMEMBERED = 400
-Values = Mapping[str, Any]
 
 
 class Tried(NamedTuple):
@@ -27,17 +26,23 @@ class Tried(NamedTuple):
 
 
 def propose(tried: Sequence[Tried], space: Space, seed: int) -> dict[str, Any]:
-    """Of some random steps from the best trials, the one that a Gaussian process of their ranks expects most of."""
-    rng = np.random.default_rng(seed)
-    tried = sorted(tried, key=lambda trial: (trial.score is None, -(trial.score or 0)))
+    """A step that has just won is continued. Otherwise take a planned one if it is due, or a random one."""
     running = [trial for trial in tried if trial.score is None]
-    scored = tried[: len(tried) - len(running)][:_MOST_REMEMBERED]
-    parents = (scored or running)[: min(1 + len(scored) // 6, _PARENTS)]
-    candidates = [_moved(parents[n % len(parents)].values, space, rng) for n in range(_CANDIDATES)]
-    seen = [_effective(trial.values) for trial in tried]
-    switches = _switched(parents[0].values, seen, space) if len(tried) % _SWITCH_EVERY == 0 else []
-    fresh = ([values for values in some if _effective(values) not in seen] for some in (switches, candidates))
-    candidates = next(filter(None, fresh), candidates)
+    scored = sorted((t for t in tried if t.score is not None), key=lambda t: -(t.score or 0))[:_MOST_REMEMBERED]
+    best = (scored or running)[0].values
+    seen, rng = [_effective(trial.values) for trial in tried], np.random.default_rng(seed)
+    onward = [continued(scored[1].values, best, space)] if len(scored) > 1 and tried[-1] is scored[0] else []
+    for kind in (onward, _planned(best, seen, space), _random_steps(best, space, rng)):
+        candidates = [completed(values, space, rng) for values in kind]
+        if fresh := [values for values in candidates if _effective(values) not in seen]:
+            return _most_promising(fresh, scored, running, space)
+    return completed({}, space, rng)
+
+
+def _most_promising(
+    candidates: Sequence[dict[str, Any]], scored: Sequence[Tried], running: Sequence[Tried], space: Space
+) -> dict[str, Any]:
+    """By a Gaussian process. `scored` begins with the best."""
     # By rank, one disaster does not flatten the rest. A running trial counts as middling, which keeps workers apart.
     ranks = [NormalDist().inv_cdf(1 - place / (len(scored) + 1)) for place in range(1, len(scored) + 1)]
     targets = np.array(ranks + [0] * len(running))
@@ -52,31 +57,19 @@ def _effective(values: Values) -> dict[str, Any]:
     return {name: value for name, value in values.items() if has_effect(name, values)}
 
 
-def _switched(best: Values, seen: Sequence[Values], space: Space) -> list[dict[str, Any]]:
-    """The best with one choice changed and nothing else, so that no choice is written off for bad company."""
+def _planned(best: Values, seen: Sequence[Values], space: Space) -> list[dict[str, Any]]:
+    if len(seen) <= len(_FIRST_TILTS):
+        return [tilted(best, space, _FIRST_TILTS[len(seen) - 1], _FIRST_STEP)]
+    return switched(best, seen, space) if len(seen) % _SWITCH_EVERY == 0 else []
+
+
+def _random_steps(best: Values, space: Space, rng: np.random.Generator) -> list[dict[str, Any]]:
     return [
-        {**best, name: option}
-        for name, allowed in space.items()
-        if isinstance(allowed, Choice) and best.keys() == space.keys()
-        for option in allowed.grid
-        if sum(values.get(name) == option for values in seen) < _FAIR_TRIALS
+        tilted(best, space, Tilt(*rng.integers(-1, 2, 3).tolist()), rng.uniform(*STEP))
+        if rng.random() < _TILTED_SHARE
+        else moved(best, space, rng)
+        for _ in range(_CANDIDATES)
     ]
-
-
-def _moved(parent: Values, space: Space, rng: np.random.Generator) -> dict[str, Any]:
-    values, names = dict(parent), [name for name in space if has_effect(name, parent)]
-    chosen = rng.permutation(names)[: rng.integers(*_MOVED, endpoint=True)].tolist()
-    # A default may lie outside the space.
-    for name in [*chosen, *(name for name in space if name not in parent)]:
-        if isinstance(allowed := space[name], Choice):
-            values[name] = str(rng.choice([one for one in allowed.grid if one != parent.get(name)] or allowed.grid))
-        elif name in parent:
-            least = allowed.integer / (allowed.high - allowed.low)
-            place, step = allowed.place_of(parent[name]), max(rng.uniform(*_STEP), least) * rng.choice([-1, 1])
-            values[name] = allowed.at(place + step if -0.1 < place + step < 1.1 else place - step)
-        else:
-            values[name] = allowed.at(rng.random())
-    return values
 
 
 def _places(points: Sequence[Values], space: Space) -> np.ndarray:

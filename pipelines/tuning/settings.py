@@ -10,7 +10,7 @@ from ...data.settings import Section
 
 class SearchSettings(Section):
     strategy: Literal["local", "bayesian", "random", "grid", "evolutionary", "population"] = "local"
-    """local is Bayesian search near the best trials. In a population, poor trials go on from a good one's weights."""
+    """local is Bayesian search near the best trial. In a population, poor trials go on from a good one's weights."""
     pruner: Literal["curve", "hyperband", "sample", "median", "none"] = "curve"
     """How a trial ends early: by its extrapolated curve, Hyperband over epochs or over the data, or the median."""
     folds: PositiveInt = Field(default=1, le=5)

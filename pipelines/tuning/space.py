@@ -108,7 +108,7 @@ def space_for(run: Run, fixed: Mapping[str, Any], file: Path | None) -> Space:
         space |= _LARGE_TABLES
     if "adapter" in run.settings.stages:
         space = {name: values for name, values in space.items() if name != "table.model"} | _ADAPTER
-    space = {name: values for name, values in space.items() if name not in fixed}
+    space = {name: values for name, values in space.items() if name not in fixed and has_effect(name, fixed)}
     for name, given in _entries(read_yaml(file) if file else {}).items():
         if given in ("", "null"):
             space.pop(name, None)

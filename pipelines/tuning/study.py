@@ -57,6 +57,8 @@ def plan_study(
     space, meta = space_for(run, fixed, search.space), meta_features(run.data)
     if run.settings.adapter.schedule == "joint" or "adapter.schedule" in space:
         raise QuorankError("a study trains its adapters on one base; set adapter.schedule to frozen or finetune")
+    if "adapter" in run.settings.stages and "table.model" in space:
+        raise QuorankError("a linear model has no adapter; to vary table.model, set adapter.max_epochs 0")
     if (out / STUDY_FILE).exists():
         return _resumed(StudyManifest.read(out), run.manifest.fingerprint, search, fixed, out).model_copy(
             update={"budget": budget, "data": run.data.folder}

@@ -11,6 +11,7 @@ import numpy as np
 import optuna
 from optuna.trial import TrialState
 
+from ...data.errors import QuorankError, TrainingFailed
 from ...data.hashing import key_of
 from ..history import read_history
 from ..progress import latest_progress
@@ -18,11 +19,16 @@ from ..results import headline
 from ..run import Run
 from ..settings import Stage, Watch, settings_from
 from ..train import train
+from ..training import stages  # noqa: F401  # Its import takes seconds, which are no part of a trial's time.
 from .ledger import SAMPLE_RUNGS, Ledger
 
 
 def fold_run(trial_folder: Path, fold: int = 0) -> Path:
     return trial_folder / f"fold-{fold}"
+
+
+def cause_of(error: Exception) -> str:
+    return str(error) if isinstance(error, QuorankError | TrainingFailed) else repr(error)
 
 
 def train_quietly(data: Path, run: Path, values: Mapping[str, Any], watch: Watch, **origin: Any) -> dict[str, Any]:
@@ -65,8 +71,9 @@ class TrialRunner:
         self.trial.set_user_attr("parameters", sum(layout.parameters for layout in trained.manifest.layouts))
         # A refit stops at the best step. One more epoch stands for its start and end.
         progress = trained.progress().stages[self.ledger.stage]
-        share = ((progress.best_step or 0) + progress.steps_per_epoch) / max(progress.step, 1)
-        self.trial.set_user_attr("seconds to best", (time.monotonic() - started) * min(share, 1))
+        steps = min((progress.best_step or 0) + progress.steps_per_epoch, progress.step)
+        pace = (time.monotonic() - started) / max(trained.progress().total_steps - saved, 1)
+        self.trial.set_user_attr("seconds to best", steps * pace)
         return headline(stage["validation"])
 
     def _survives_samples(self, fold: int, offset: float) -> bool:

@@ -2,70 +2,87 @@
 
 import shutil
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from ...data.dataset import Dataset
-from ...data.errors import TrainingFailed
-from ...data.folders import publishing
+from ...data.folders import publishing, write_text
 from ...data.prepare.log import prepare_fold
 from ...data.prepare.splitting import FINAL
+from ...slurm.signals import Interrupted
 from ..lock import taking_turns
-from ..run import STUDY_RUN, Run, RunManifest
-from .ledger import Ledger
+from ..run import STUDY_RUN, RunManifest
+from ..settings import OPERATIONAL
+from .ledger import Ledger, winners
 from .study import StudyManifest
-from .trials import fold_run, train_quietly
+from .trials import cause_of, fold_run, train_quietly
 
-GROWTH = 1.25
-"""Of a training's time, for the added rows and to be safe."""
+_MOST_SHARE = 1 / 3
+"""Of the budget."""
+_MARGIN, _USUAL_GROWTH = 1.1, 1.125
 
 
-class _OutOfTime(Exception):
-    pass
+def _targets(data: Dataset) -> int:
+    return data.manifest.report.requests["train"] + data.manifest.report.requests["logged"]
 
 
 class Winner:
-    def __init__(self, study: Path, manifest: StudyManifest) -> None:
-        self._manifest, self._data, self.run = manifest, study / "data", study / STUDY_RUN
-        self._refits = not manifest.search.no_refit and manifest.search.strategy != "population"
+    def __init__(self, study: Path, manifest: StudyManifest, fixed: Mapping[str, Any]) -> None:
+        self._manifest, self._data, self._run = manifest, study / "data", study / STUDY_RUN
+        self._values = {n: value for n, value in fixed.items() if n.startswith(OPERATIONAL)} | {"wandb.name": "final"}
+        self._excuse = study / "not-refitted.txt"
+        self._growth = _USUAL_GROWTH
 
-    def refit_seconds(self, ledgers: Sequence[Ledger]) -> float:
-        """0 if there is to be none. It may take up to a third of the budget."""
-        bests = filter(None, (ledger.best() for ledger in ledgers))
-        seconds = GROWTH * sum(best.user_attrs["seconds to best"] for best in bests)
-        return seconds if self._refits and seconds <= self._manifest.budget / 3 else 0.0
+    def reserve(self, ledgers: Sequence[Ledger]) -> Callable[[float], float]:
+        """The seconds to keep for the final training, given those that a trial of the last stage has taken so far."""
+        seconds = [best.user_attrs["seconds to best"] if (best := ledger.best()) else 0 for ledger in ledgers]
+        search, most, factor = self._manifest.search, _MOST_SHARE * self._manifest.budget, _MARGIN * self._growth
+        wanted = not (search.no_refit or search.strategy == "population" or self._excuse.exists())
+        if not (wanted and 0 < factor * sum(seconds) <= most):
+            return lambda _: 0
+        return lambda taken: min(factor * (sum(seconds[:-1]) + max(seconds[-1], taken)), most)
 
     def prepare_data(self, wait: bool) -> None:
-        """It is done early, since its time is hard to foresee."""
-        if not self._data.exists():
-            with taking_turns(self._data.with_name(".data"), wait) as ours:
-                if ours and not self._data.exists():
-                    prepare_fold(Dataset(self._manifest.data), self._data, FINAL)
+        """One worker does it early, since its time is hard to foresee."""
+        with taking_turns(self._data.with_name(".data"), wait) as ours, self._giving_up_on_errors():
+            if ours and not self._data.exists():
+                prepare_fold(Dataset(self._manifest.data), self._data, FINAL)
+        if self._data.exists():
+            self._growth = _targets(Dataset(self._data)) / _targets(Dataset(self._manifest.data))
 
     def write(self, ledgers: Sequence[Ledger], seconds_left: Callable[[], float]) -> None:
-        ledger, best = [(ledger, best) for ledger in ledgers if (best := ledger.best())][-1]
-        source, begun = fold_run(ledger.folder_of(best.number)), (self.run / RunManifest.FILE).exists()
-        if begun and Run.open(self.run).metrics(Run.open(self.run).progress())["finished"]:
-            return
-        needed = self.refit_seconds(ledgers) / GROWTH
-        with suppress(_OutOfTime):
-            if needed and (begun or needed < seconds_left()) and self._refit(source, seconds_left):
-                return
-        shutil.rmtree(self.run, ignore_errors=True)
-        with publishing(self.run) as draft:
-            shutil.copytree(source, draft, ignore=shutil.ignore_patterns("wandb"), dirs_exist_ok=True)
+        ledger, best = winners(ledgers)[-1]
+        source, needed = fold_run(ledger.folder_of(best.number)), self.reserve(ledgers)(0) / _MARGIN
+        begun = (self._run / RunManifest.FILE).exists() and RunManifest.read(self._run).refit is not None
 
-    def _refit(self, source: Path, seconds_left: Callable[[], float]) -> bool:
-        def watch(*_: object) -> bool:
+        def late(*_: object) -> bool:
             if seconds_left() < 0:
-                raise _OutOfTime
-            return False
+                self._give_up("the budget ran out")
+            return self._excuse.exists()
 
-        self.prepare_data(wait=True)
+        if refitting := not self._excuse.exists() and (begun or 0 < needed < seconds_left()):
+            self.prepare_data(wait=True)
+            with self._giving_up_on_errors():
+                train_quietly(self._data, self._run, self._values, late, refit=source)
+        if not refitting or self._excuse.exists():
+            for unused in (self._run, self._data):
+                shutil.rmtree(unused, ignore_errors=True)
+            with publishing(self._run) as draft:
+                shutil.copytree(source, draft, ignore=shutil.ignore_patterns("wandb"), dirs_exist_ok=True)
+
+    def _give_up(self, cause: str) -> None:
+        if not self._excuse.exists():
+            write_text(self._excuse, cause + "\n")
+            print(f"The winning trial will not be trained again: {cause}", file=sys.stderr)
+
+    @contextmanager
+    def _giving_up_on_errors(self) -> Iterator[None]:
+        """The search has been paid for, so nothing here may keep the study from finishing."""
         try:
-            train_quietly(self._data, self.run, {"wandb.name": "final"}, watch, refit=source)
-        except TrainingFailed as error:
-            print(f"The final training failed, so the winning trial is kept: {error}", file=sys.stderr)
-            return False
-        return True
+            yield
+        except Interrupted:
+            raise
+        except Exception as error:
+            self._give_up(cause_of(error))

@@ -26,8 +26,8 @@ from .ledger import Ledger
 from .outcome import Outcome
 from .population import EPOCHS
 from .study import Clock, StudyManifest
-from .trials import TrialRunner, fold_run, train_quietly
-from .winner import GROWTH, Winner
+from .trials import TrialRunner, cause_of, fold_run, train_quietly
+from .winner import Winner
 
 _BASE_SHARE, _SUPERNET_SHARE = 0.7, 0.25
 _GRACE = 0.05
@@ -46,11 +46,11 @@ class _Worker:
         self.folder, self.manifest, self.clock = folder, StudyManifest.read(folder), Clock(folder, started)
         self.data, self.search = Dataset(self.manifest.data), self.manifest.search
         self.fixed = {"wandb.group": folder.name, "trainer.threads": threads} | self.manifest.fixed
-        # The finish validates once more, copies the run, evaluates it on the test split, and draws two reports.
+        # After the last training come the evaluation on the test split, and two reports.
         requests = self.data.manifest.report.requests["test"]
         finishing = 2.5 + requests * (3e-5 * self.data.manifest.most_candidates if self.data.manifest.table else 1.2e-3)
         self.deadline = self.manifest.budget - min(finishing, self.manifest.budget / 3)
-        self.winner, self.ledgers = Winner(folder, self.manifest), list[Ledger]()
+        self.winner, self.ledgers = Winner(folder, self.manifest, self.fixed), list[Ledger]()
 
     def run(self) -> None:
         if (self.folder / Outcome.FILE).exists():
@@ -114,6 +114,8 @@ class _Worker:
         self.ledgers.append(ledger)
         failures = 0
         while not ledger.closed():
+            if self.winner.reserve(self.ledgers)(0):
+                self.winner.prepare_data(wait=False)
             out_of_time = self._timer(share)
             late = out_of_time() and bool(ledger.best() or ledger.busy())
             with nullcontext() if late else ledger.next_trial() as chosen:
@@ -134,18 +136,9 @@ class _Worker:
                 raise TrainingFailed(f"{failures} trials in a row failed, the last with: {cause}")
 
     def _timer(self, share: float) -> Callable[[], bool]:
-        """Tells when a trial that begins now must end, if the best so far, or this one, is to be trained again."""
-        earlier, reserve = (self.winner.refit_seconds(ledgers) for ledgers in (self.ledgers[:-1], self.ledgers))
-        if reserve:
-            self.winner.prepare_data(wait=False)
-        started = self.clock.elapsed()
-
-        def out_of_time() -> bool:
-            now = self.clock.elapsed()
-            own = min(earlier + GROWTH * (now - started), self.manifest.budget / 3) if reserve else 0
-            return now > min(share * self.deadline, self.deadline - max(reserve, own))
-
-        return out_of_time
+        """Tells when a trial that begins now must end, to leave time for the final training."""
+        reserve, started = self.winner.reserve(self.ledgers), self.clock.elapsed()
+        return lambda: (now := self.clock.elapsed()) > share * (self.deadline - reserve(now - started))
 
     def _pause(self) -> None:
         self._stop_if_asked()
@@ -169,8 +162,7 @@ class _Worker:
             self._stop_if_asked()
             raise
         except Exception as error:
-            cause = str(error) if isinstance(error, QuorankError | TrainingFailed) else repr(error)
-            state, value, facts = TrialState.FAIL, None, {"cause": cause}
+            state, value, facts = TrialState.FAIL, None, {"cause": cause_of(error)}
         runner.ledger.record(runner.trial, state, value, facts | {"seconds": self.clock.elapsed()})
         result = facts.get("cause") or ("ended early" if value is None else f"{value:.4f}")
         print(f"{self.clock.elapsed():.0f} s: {stage} trial {runner.trial.number + 1}: {result}", file=sys.stderr)
