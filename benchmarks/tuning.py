@@ -54,6 +54,7 @@ METHODS = {
     "`--pruner none`": {"pruner": "none"},
     "`--pruner hyperband`": {"pruner": "hyperband"},
     "`--pruner sample`": {"pruner": "sample"},
+    "`--trust-best`": {"trust_best": True},
     "`--folds 3`": {"folds": 3},
     "`--auto-dsn`": {"auto_dsn": True},
     "`--cold-start`": {"cold_start": True},
@@ -106,13 +107,14 @@ def _searched(source: Path, work: Path, job: Job) -> dict[str, Any]:
     with stock if job.method == STOCK else nullcontext():
         outcome = tune(work / job.data / "data", folder, budget, SearchSettings(**options), settings, workers=0)
     trials = ledger.Ledger(folder, StudyManifest.read(folder), "base")
+    curve = [(t.user_attrs["seconds"], t.value or 0) for t in trials.trials(optuna.trial.TrialState.COMPLETE)]
     return {
-        "best": outcome.best,
+        "best": max(score for _, score in curve),
         "test": _tested(source, job, Run.open(folder).manifest.refit or folder),
         "final": _tested(source, job, folder),
         "trials": sum(outcome.trials.values()),
         "used": None if job.method == ONE_TRIAL else outcome.seconds / budget,
-        "curve": [(t.user_attrs["seconds"], t.value) for t in trials.trials(optuna.trial.TrialState.COMPLETE)],
+        "curve": curve,
     }
 
 

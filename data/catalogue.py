@@ -7,7 +7,7 @@ import numpy as np
 
 from .fields import Field
 from .jagged import Jagged
-from .vocabulary import Column, Vocabulary
+from .vocabulary import Cells, Vocabulary
 
 FOLDER = "catalogue"
 
@@ -55,7 +55,7 @@ class Catalogue:
             self._vocabularies[name] = Vocabulary.read(self.folder / f"{name}.parquet")
         return self._vocabularies[name]
 
-    def encode(self, name: str, column: Column) -> Jagged:
+    def encode(self, name: str, column: Cells) -> Jagged:
         field = self.fields[name]
         return field.encode(column, None if field.kind == "numeric" else self.vocabulary(name))
 

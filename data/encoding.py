@@ -14,14 +14,14 @@ import pyarrow.compute as pc
 
 from .catalogue import Catalogue
 from .errors import QuorankError
-from .fields import ITEM, NO, USER, YES, labels_of, split_cells
+from .fields import ITEM, NO, USER, YES, category_text, split_cells
 from .jagged import Jagged, list_lengths, offsets_of, ranges
 from .listing import shown
 from .requests import MAX_CANDIDATES, Requests
 from .sampler import PADDING
 from .settings import TextFormat
 from .source import Source
-from .vocabulary import Column, as_text
+from .vocabulary import Cells, as_text
 
 HISTORY, CANDIDATES, LABELS, SOURCE, USER_ID = "history", "candidates", "labels", "source", "user_id"
 ENOUGH_TO_JUDGE = 50
@@ -111,7 +111,7 @@ class RequestEncoder:
     def needs_user(self) -> bool:
         return bool(self._used_of("user"))
 
-    def _indices(self, owner: str, ids: Column, column: str) -> np.ndarray:
+    def _indices(self, owner: str, ids: Cells, column: str) -> np.ndarray:
         vocabulary, what = self.catalogue.vocabulary(owner), f"column {column!r}"
         if len(ids) < _WORTH_DEDUPLICATING or not isinstance(ids, pa.Array) or pa.types.is_nested(ids.type):
             return vocabulary.encode(as_text(ids, what))
@@ -199,14 +199,14 @@ def _array_of(ids: Sequence[Any]) -> pa.Array:
         return pa.array([None if value is None else str(value) for value in ids])
 
 
-def _labels(column: Column, sizes: np.ndarray) -> np.ndarray:
+def _labels(column: Cells, sizes: np.ndarray) -> np.ndarray:
     if (list_lengths(column) != sizes).any():
         raise QuorankError("a request's labels and candidates differ in number; give one label for each candidate")
     return Jagged.from_lengths(binary_labels(pc.list_flatten(column), f"column {LABELS!r}"), sizes).padded(0)
 
 
-def binary_labels(column: Column, what: str) -> np.ndarray:
-    text = pc.utf8_lower(labels_of(column, what))
+def binary_labels(column: Cells, what: str) -> np.ndarray:
+    text = pc.utf8_lower(category_text(column, what))
     place = pc.index_in(text, pa.array([*NO, *YES], pa.large_string()))
     if place.null_count:
         raise QuorankError(f"{what} holds {text.filter(place.is_null())[0].as_py()!r}; labels must be 0 or 1")

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from .errors import QuorankError
 from .jagged import Jagged, list_lengths
-from .vocabulary import UNKNOWN, Column, Vocabulary, as_text
+from .vocabulary import UNKNOWN, Cells, Vocabulary, as_text
 
 Owner = Literal["item", "user", "context"]
 Kind = Literal["id", "categorical", "multi", "numeric"]
@@ -33,22 +33,22 @@ YES, NO = ("1", "true", "yes", "y", "t"), ("0", "-1", "false", "no", "n", "f")
 _NOT_A_NUMBER = ["na", "n/a", "nan", "nat", "null", "none", "-", "?"]
 
 
-def is_list(column: Column) -> bool:
+def is_list(column: Cells) -> bool:
     return isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
-def labels_of(column: Column, what: str) -> Column:
+def category_text(column: Cells, what: str) -> Cells:
     """Like `as_text`, but any number may name a category."""
     if pa.types.is_floating(column.type):
         column = pc.if_else(pc.is_nan(column), None, column).cast(pa.large_string())
     return as_text(column, what)
 
 
-def split_cells(column: Column, separator: str, what: str) -> Column:
+def split_cells(column: Cells, separator: str, what: str) -> Cells:
     """Read cells as lists. A text cell is split at `separator`, or at commas if it is written as `[a, b]`."""
     if is_list(column):
         return column
-    text = labels_of(column, what)
+    text = category_text(column, what)
     bracketed = pc.match_substring_regex(text, BRACKETED)
     if pc.any(bracketed).as_py():
         inner = pc.replace_substring_regex(text, r"""^\[\s*['"]?|['"]?\s*\]$""", "")
@@ -59,12 +59,12 @@ def split_cells(column: Column, separator: str, what: str) -> Column:
     return pc.split_pattern(pc.if_else(pc.equal(text, ""), None, text), separator)
 
 
-def without_gaps(text: Column) -> Column:
+def without_gaps(text: Cells) -> Cells:
     """Where a number or date is expected, the usual words for none are missing values."""
     return pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(_NOT_A_NUMBER)), None, text)
 
 
-def _plain_numbers(text: Column, what: str) -> Column:
+def _plain_numbers(text: Cells, what: str) -> Cells:
     """Undo currency and percent signs, grouped digits and decimal commas, where a value can be read in only one way."""
     text = without_gaps(text)
     if pc.any(pc.match_substring_regex(text, f"[$€£%]|{_GROUP_MARK}")).as_py():
@@ -84,7 +84,7 @@ def _plain_numbers(text: Column, what: str) -> Column:
     return pc.replace_substring_regex(text, r"^([+-]?\d+),(\d+)$", r"\1.\2")
 
 
-def numbers_of(column: Column, what: str) -> np.ndarray:
+def numbers_of(column: Cells, what: str) -> np.ndarray:
     """Read a column as float64, with NaN for missing values."""
     if pa.types.is_duration(column.type) or pa.types.is_time(column.type):
         column = column.cast(pa.duration("us") if pa.types.is_duration(column.type) else pa.time64("us"), safe=False)
@@ -99,14 +99,14 @@ def numbers_of(column: Column, what: str) -> np.ndarray:
         raise QuorankError(f"{what} must hold numbers: {error}") from error
 
 
-def are_numbers(text: Column) -> bool:
+def are_numbers(text: Cells) -> bool:
     """A few stray words among numbers are an error to report, not a reason to treat them all as names."""
     text = without_gaps(text).drop_null()
     share = share_like(pc.replace_substring_regex(text, _GROUP_MARK + r"(\d{3})\b", r"_\1"), _NUMBER)
     return (share == 1 or (share > 0.9 and pc.count_distinct(text).as_py() > 32)) and not share_like(text, r"^0\d+$")
 
 
-def share_like(text: Column, pattern: str) -> float:
+def share_like(text: Cells, pattern: str) -> float:
     return pc.mean(pc.match_substring_regex(text, pattern)).as_py() or 0.0
 
 
@@ -128,18 +128,18 @@ class Field(BaseModel, frozen=True):
     """Bucket boundaries of a numeric field."""
     separator: str = "|"
 
-    def tokens(self, column: Column) -> tuple[Column, np.ndarray]:
+    def tokens(self, column: Cells) -> tuple[Cells, np.ndarray]:
         """Return the text values of all cells, and how many each cell has."""
         what = f"column {self.column!r}"
         if self.kind != "multi":
-            return labels_of(column, what), np.ones(len(column), np.int64)
+            return category_text(column, what), np.ones(len(column), np.int64)
         cells = split_cells(column, self.separator, what)
         lengths = list_lengths(cells)
         if lengths.max(initial=0) > MAX_FIELD_VALUES:
             raise QuorankError(f"{what} has a cell of {lengths.max()} values; the limit is {MAX_FIELD_VALUES}")
-        return labels_of(pc.list_flatten(cells), what), lengths
+        return category_text(pc.list_flatten(cells), what), lengths
 
-    def encode(self, column: Column, vocabulary: Vocabulary | None) -> Jagged:
+    def encode(self, column: Cells, vocabulary: Vocabulary | None) -> Jagged:
         """Return each cell's indices: at least one, and exactly one unless the field is multi-valued."""
         if vocabulary is None:
             return Jagged.singles(

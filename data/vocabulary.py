@@ -14,10 +14,10 @@ from .errors import QuorankError
 UNKNOWN = 0
 """The index of every id that is missing or not in the vocabulary."""
 
-Column: TypeAlias = pa.Array | pa.ChunkedArray
+Cells: TypeAlias = pa.Array | pa.ChunkedArray
 
 
-def as_text(ids: Column, what: str) -> Column:
+def as_text(ids: Cells, what: str) -> Cells:
     """Spell ids as text in one way: no surrounding blanks, one Unicode form, 12 for 12.0. An empty one is null."""
     if pa.types.is_floating(ids.type):
         # Dataframes turn integer ids into floats as soon as one is missing.
@@ -52,7 +52,7 @@ class Vocabulary:
     def empty(cls) -> Self:
         return cls(pa.array([], pa.large_string()), np.zeros(0, np.int32))
 
-    def extended(self, text: Column) -> Self:
+    def extended(self, text: Cells) -> Self:
         """Known ids keep their indices. New ones follow them, in sorted order."""
         new = pc.unique(text).drop_null()
         new = new.filter(pa.array(self.encode(new) == UNKNOWN)).sort()
@@ -69,7 +69,7 @@ class Vocabulary:
     def write(self, path: Path) -> None:
         pq.write_table(pa.table({"id": self.ids, "index": self.indices}), path, compression="zstd")
 
-    def encode(self, text: Column) -> np.ndarray:
+    def encode(self, text: Cells) -> np.ndarray:
         """Return the index of each id from `as_text`, by binary search."""
         if len(self.ids) == 0 or len(text) == 0:
             return np.full(len(text), UNKNOWN, np.int32)

@@ -13,7 +13,7 @@ from ..data.batch import Batch
 from ..data.dataset import Split
 from ..data.encoding import SOURCE, RequestEncoder, RequestFile, chunks, require_known_ids, share_of
 from ..data.errors import QuorankError
-from ..data.fields import ITEM, labels_of
+from ..data.fields import ITEM, category_text
 from ..data.listing import shown
 from ..data.pools import Pools
 from ..data.requests import MAX_SOURCES, Requests
@@ -74,7 +74,7 @@ def _from_file(run: Run, world: World, file: str | Path, text: TextFormat | None
             mine = share_of(chunk, world.rank, world.ranks)
             names = np.full(len(mine), "all")
             if SOURCE in mine.column_names:
-                names = np.array(labels_of(mine[SOURCE], "column 'source'").fill_null("none").to_pylist(), str)
+                names = np.array(category_text(mine[SOURCE], "column 'source'").fill_null("none").to_pylist(), str)
                 sources.update(names)
             if len(sources) > MAX_SOURCES:
                 raise QuorankError(

@@ -25,6 +25,11 @@ class Estimate(BaseModel):
     margin: float | None
     """Half the width of a 95% interval over requests, by the normal approximation. A lone request has none."""
 
+    @property
+    def is_positive(self) -> bool:
+        """Its whole interval is."""
+        return self.margin is not None and self.mean > self.margin
+
     def __str__(self) -> str:
         return f"{self.mean:.4f}" + ("" if self.margin is None else f" ±{self.margin:.4f}")
 

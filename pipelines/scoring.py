@@ -19,15 +19,19 @@ from .table_scoring import measure, require_finite
 from .world import World
 
 
+def held_out_batch_size(run: Run, world: World) -> int:
+    places, widest = places_per_batch(world.device), run.data.manifest.most_candidates
+    if schema := run.data.manifest.table:
+        return world.ranks * max(4 * places // (widest * len(schema.fitted)), 1)
+    # Few requests are as wide as the widest, so a batch that holds one may pass the budget up to 16 times.
+    return world.ranks * max(places // (run.settings.data.max_history + min(widest, max(64, widest // 16))), 1)
+
+
 def held_out(
-    run: Run, world: World, split: Split, limit: int | None = None, resampler: Sampler | None = None
+    run: Run, world: World, split: Split, limit: int | None = None, resampler: Sampler | None = None, size: int = 0
 ) -> Iterator[Requests]:
     """Every rank gets the same number of batches, empty ones if need be, since a sharded lookup is collective."""
-    history, widest = run.settings.data.max_history, run.data.manifest.most_candidates
-    # Few requests are as wide as the widest, so a batch that holds one may pass the budget up to 16 times.
-    size = world.ranks * max(places_per_batch(world.device) // (history + min(widest, max(64, widest // 16))), 1)
-    if schema := run.data.manifest.table:
-        size = world.ranks * max(4 * places_per_batch(world.device) // (widest * len(schema.fitted)), 1)
+    history, size = run.settings.data.max_history, size or held_out_batch_size(run, world)
     stream = held_out_stream(run.data, split, history, size, limit, resampler, world.rank, world.ranks)
     return map(stream.requests, range(stream.steps_per_epoch))
 

@@ -29,7 +29,7 @@ class Measured(NamedTuple):
         return Measured(self.value - other.value, self.errors - other.errors)
 
 
-def _mean(values: np.ndarray, counted: np.ndarray | None = None) -> tuple[float, np.ndarray]:
+def mean_of(values: np.ndarray, counted: np.ndarray | None = None) -> tuple[float, np.ndarray]:
     weights = np.full(len(values), 1 / len(values)) if counted is None else counted / counted.sum()
     return float(mean := values @ weights), (values - mean) * weights
 
@@ -55,16 +55,18 @@ def measure(world: World, schema: Schema, scored: Iterable[tuple[Batch, torch.Te
     by_row, request = _row_metrics(scores, labels, schema), np.repeat(np.arange(len(sizes)), sizes)
     by_request = {name: (value, np.bincount(request, errors)) for name, (value, errors) in by_row.items()}
     if grouped and grouped[1].any():
-        by_request = {name: _mean(grouped[0][:, METRICS.index(name)], grouped[1]) for name in METRICS[:2]} | by_request
+        by_request = {
+            name: mean_of(grouped[0][:, METRICS.index(name)], grouped[1]) for name in METRICS[:2]
+        } | by_request
     return {name: Measured(*pair) for name, pair in by_request.items()}
 
 
 def _row_metrics(scores: np.ndarray, labels: np.ndarray, schema: Schema) -> Mapping[str, tuple[float, np.ndarray]]:
     if schema.target.task == "binary":
-        first = {"auc": auc(scores, labels), "log_loss": _mean(np.logaddexp(0, scores) - labels * scores)}
+        first = {"auc": auc(scores, labels), "log_loss": mean_of(np.logaddexp(0, scores) - labels * scores)}
         scores = np.exp(-np.logaddexp(0, -scores))
     else:
         variance = labels.var() or 1.0
-        unexplained, errors = _mean((scores - labels) ** 2 / variance)
-        first = {"r2": (1 - unexplained, unexplained * _mean((labels - labels.mean()) ** 2 / variance)[1] - errors)}
-    return first | {"mse": _mean((scores - labels) ** 2), "mae": _mean(np.abs(scores - labels))}
+        unexplained, errors = mean_of((scores - labels) ** 2 / variance)
+        first = {"r2": (1 - unexplained, unexplained * mean_of((labels - labels.mean()) ** 2 / variance)[1] - errors)}
+    return first | {"mse": mean_of((scores - labels) ** 2), "mae": mean_of(np.abs(scores - labels))}

@@ -29,9 +29,11 @@ from quorank.data.prepare.settings import PrepareSettings
 from quorank.data.prepare.splitting import FINAL, TEST, TRAIN, VALIDATION
 from quorank.data.synthetic import write_synthetic_log
 from quorank.data.table.store import Store
+from quorank.pipelines import run_planning
 from quorank.pipelines.evaluate import evaluate
 from quorank.pipelines.export import export
 from quorank.pipelines.history import read_history
+from quorank.pipelines.launch import launch
 from quorank.pipelines.lock import lock_holder, taking_turns
 from quorank.pipelines.ranker import Ranker
 from quorank.pipelines.run import Run
@@ -43,7 +45,7 @@ from quorank.pipelines.tuning import trials
 from quorank.pipelines.tuning.curve import is_hopeless, likely_end, optimistic_end
 from quorank.pipelines.tuning.ledger import Ledger
 from quorank.pipelines.tuning.local import Tried, propose
-from quorank.pipelines.tuning.moves import Tilt, tilted
+from quorank.pipelines.tuning.moves import Tilt, completed, tilted
 from quorank.pipelines.tuning.outcome import LeftToAnother, Outcome
 from quorank.pipelines.tuning.settings import SearchSettings
 from quorank.pipelines.tuning.space import Choice, Range, inside
@@ -60,7 +62,9 @@ def table(tmp_path_factory):
 
 
 def study(data, out, settings=BRIEF, budget=600, **search):
-    outcome = tune(data.folder, out, budget, SearchSettings(**search), settings_from(settings), workers=0)
+    outcome = tune(
+        data.folder, out, budget, SearchSettings(**{"trust_best": True} | search), settings_from(settings), workers=0
+    )
     return outcome, trials_of(out)
 
 
@@ -155,7 +159,7 @@ def test_local_search_climbs_a_bowl_sooner_than_chance_and_stays_in_the_space():
         rng, start = np.random.default_rng(seed), {f"x{n}": 10.0 for n in range(6)} | {"kind": "a"}
         tried = [Tried(start, score(start))]
         for number in range(30):
-            values = propose(tried, space, 100 * seed + number)
+            values = propose(tried, space, 100 * seed + number) or completed({}, space, rng)
             assert inside(space, values) == values and values.keys() == space.keys()
             tried.append(Tried(values, score(values)))
         drawn = [{f"x{n}": 100 ** rng.random() for n in range(6)} | {"kind": rng.choice([*"abc"])} for _ in range(60)]
@@ -173,10 +177,44 @@ def test_a_tilt_moves_the_settings_of_one_purpose_together():
     assert propose(won, space, 0) == pytest.approx(start | {"table.l2": 10**1.6})
 
 
+def test_a_stalled_local_search_shares_its_trials_with_a_global_one():
+    space = {"x": Range(low=0, high=1)}
+    tried = [Tried({"x": number / 20}, -number) for number in range(10)]
+    assert [count for count in range(1, 11) if propose(tried[:count], space, 0) is None] == [7, 9]
+
+
 def test_local_search_wastes_no_trial_on_settings_that_a_linear_model_ignores():
     space = {"table.model": Choice(grid=["linear", "dsn"]), "table.dim": Choice(grid=["8", "16"])}
     parent = Tried({"table.model": "linear", "table.dim": "8"}, None)
     assert {propose([parent], space, seed)["table.model"] for seed in range(10)} == {"dsn"}
+
+
+@pytest.mark.parametrize(("rates", "wins"), [("0.07, 0.075, 0.08, 0.085", False), ("0.1", True)])
+def test_a_lead_within_chance_leaves_the_defaults(table, tmp_path, monkeypatch, rates, wins):
+    if wins:
+        monkeypatch.setitem(run_planning._TABLE_DEFAULTS, "base.table_learning_rate", 1e-6)
+    fixed = BRIEF | {"table.model": "linear", "table.l2": 3, "embedding.damping": 1, "base.learning_rate": 0.001}
+    (space := tmp_path / "space.yaml").write_text(f"base.table_learning_rate: [{rates}]\nseed: [0, 1]")
+    outcome, tried = study(
+        table, tmp_path / "study", fixed, strategy="grid", pruner="none", space=space, trust_best=False
+    )
+    best = max(trial.value for trial in tried)
+    assert outcome.leads["base"].mean == pytest.approx(best - outcome.defaults) and best > outcome.defaults
+    assert outcome.best == (best if wins else outcome.defaults) and bool(outcome.chosen) == wins
+    assert len(list((tmp_path / "study").glob("trials/*/*/checkpoints"))) == 1
+
+
+def test_a_lead_pairs_the_requests_of_runs_that_batch_them_differently(data, run, tmp_path):
+    other = small({"data.max_history": 300, "base.max_epochs": 1, "adapter.max_epochs": 0})
+    train(data.folder, tmp_path / "other", other, 1)
+    requests, wins = held_out_requests(data, "validation"), []
+    for number, folder in enumerate((run, tmp_path / "other")):
+        ranker = Ranker.load(export(folder, tmp_path / f"model{number}"))
+        scores = [np.array(ranker.rank(one["history"], one["candidates"]).scores) for one in requests]
+        wins.append([np.mean((own[0] > own[1:]) + (own[0] == own[1:]) / 2) for own in scores])
+    lead = launch("quorank.pipelines.tuning.lead:lead_of", (run, tmp_path / "other"), 1, other.trainer)
+    gaps = np.subtract(*wins)
+    assert (lead.mean, lead.margin) == pytest.approx((gaps.mean(), 1.96 * gaps.std() / len(gaps) ** 0.5), abs=5e-4)
 
 
 def test_a_space_file_changes_the_space_and_a_grid_covers_it_once(table, tmp_path):

@@ -13,16 +13,16 @@ import pyarrow.parquet as pq
 from ..catalogue import Catalogue
 from ..dataset import Dataset
 from ..errors import QuorankError
-from ..fields import BRACKETED, Field, Kind, Owner, are_numbers, is_list, labels_of, numbers_of, share_like
+from ..fields import BRACKETED, Field, Kind, Owner, are_numbers, category_text, is_list, numbers_of, share_like
 from ..source import Source
-from ..vocabulary import UNKNOWN, Column, Vocabulary, as_text
+from ..vocabulary import UNKNOWN, Cells, Vocabulary, as_text
 
 _BUCKETS = 32
 _KINDS = [kind for kind in get_args(Kind) if kind != "id"]
 
 
 @dataclass(frozen=True)
-class Feature:
+class Attribute:
     """A column that the user asked for, or left to us."""
 
     owner: Owner
@@ -31,12 +31,12 @@ class Feature:
     asked_for: bool = True
 
     @classmethod
-    def parse(cls, owner: Owner, spec: str) -> "Feature":
+    def parse(cls, owner: Owner, spec: str) -> "Attribute":
         column, _, kind = spec.rpartition(":")
         return cls(owner, column, cast(Kind, kind)) if kind in _KINDS else cls(owner, spec)
 
     @classmethod
-    def of(cls, field: Field) -> "Feature":
+    def of(cls, field: Field) -> "Attribute":
         return cls(field.owner, field.column, field.kind)
 
     @property
@@ -45,10 +45,10 @@ class Feature:
         return f"{self.owner}_" + re.sub(r"[\W_]+", "_", self.column.lower()).strip("_")
 
 
-def _infer_kind(values: Column, separator: str) -> Kind:
+def _infer_kind(values: Cells, separator: str) -> Kind:
     if is_list(values):
         return "multi"
-    text = labels_of(values, "a feature column").drop_null()
+    text = category_text(values, "a feature column").drop_null()
     if pc.any(pc.match_substring(text, separator)).as_py() or share_like(text, BRACKETED) > 0.9:
         return "multi"
     numeric = pa.types.is_temporal(values.type) or pa.types.is_floating(values.type) or are_numbers(text)
@@ -72,7 +72,7 @@ class FieldMaker:
     earlier: Catalogue | None
     """A field that it has keeps its kind, buckets and indices."""
 
-    def add(self, feature: Feature, values: Column, events: np.ndarray) -> str:
+    def add(self, feature: Attribute, values: Cells, events: np.ndarray) -> str:
         """Add a field whose cell `i` has `events[i]` training events. Return a line for the report."""
         name, label = feature.name, f"{feature.owner} column {feature.column!r}"
         if name in self.catalogue.fields:
@@ -96,7 +96,7 @@ class FieldMaker:
         self.catalogue.add(field, counts, vocabulary, None if feature.owner == "context" else cells)
         return f"{label}: {field.kind}, {size - 1:,} values"
 
-    def _fit(self, feature: Feature, values: Column, events: np.ndarray) -> Field:
+    def _fit(self, feature: Attribute, values: Cells, events: np.ndarray) -> Field:
         kind, edges = feature.kind or _infer_kind(values, self.separator), ()
         if kind == "numeric":
             weights = events if feature.owner == "context" else np.minimum(events, 1)
@@ -111,7 +111,7 @@ class FieldMaker:
         )
 
 
-def by_index(values: Column, indices: np.ndarray, size: int) -> Column:
+def by_index(values: Cells, indices: np.ndarray, size: int) -> Cells:
     """Put each value at its index, a later one over an earlier one, and nulls elsewhere."""
     row_of = np.full(size, -1)
     row_of[indices] = np.arange(len(indices))
@@ -124,12 +124,14 @@ class AttributeFile:
     """A row for each item, or for each user. Prepared data keeps a copy, for a later --append."""
 
     label: str
-    features: list[Feature]
+    features: list[Attribute]
     table: pa.Table
     """The column `id`, and one for each feature under its field's name."""
 
     @classmethod
-    def read(cls, source: Source, key: str, features: list[Feature], stored: "AttributeFile | None") -> "AttributeFile":
+    def read(
+        cls, source: Source, key: str, features: list[Attribute], stored: "AttributeFile | None"
+    ) -> "AttributeFile":
         read = source.read([key, *(feature.column for feature in features)])
         ids = as_text(read[key], f"{source.location}: column {key!r}")
         table = pa.table({"id": ids, **{feature.name: read[feature.column] for feature in features}})
@@ -150,7 +152,7 @@ class AttributeFile:
             return None
         table = pq.ParquetFile(data.folder / f"{owner}s.parquet").read()
         return cls(
-            f"the earlier {owner} file", [Feature.of(data.catalogue.fields[n]) for n in table.column_names[1:]], table
+            f"the earlier {owner} file", [Attribute.of(data.catalogue.fields[n]) for n in table.column_names[1:]], table
         )
 
     def add_fields(self, maker: FieldMaker, owner: Owner, folder: Path) -> list[str]:
@@ -168,7 +170,7 @@ class AttributeFile:
         return notes
 
 
-def _check_repeats(location: str, table: pa.Table, features: list[Feature]) -> None:
+def _check_repeats(location: str, table: pa.Table, features: list[Attribute]) -> None:
     first = np.asarray(pc.index_in(table["id"], table["id"].combine_chunks()))
     repeats = np.flatnonzero(first != np.arange(len(table)))
     for one, other in zip(table.take(first[repeats]).to_pylist(), table.take(repeats).to_pylist(), strict=True):

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..errors import QuorankError
-from ..fields import labels_of, numbers_of, without_gaps
+from ..fields import category_text, numbers_of, without_gaps
 from ..source import Source
 from .times import microseconds
 
@@ -67,7 +67,7 @@ class Condition:
             numbers = numbers_of(cells, what)
             value = np.float32(self.value) if cells.type == pa.float32() else self.value
             return compare(numbers, value) & ~np.isnan(numbers)
-        equal = pc.equal(pc.utf8_lower(labels_of(cells, what)), str(self.value).lower())
+        equal = pc.equal(pc.utf8_lower(category_text(cells, what)), str(self.value).lower())
         return np.asarray((pc.invert(equal) if self.sign == "!=" else equal).fill_null(False))
 
 
@@ -95,7 +95,7 @@ def _read_moment(text: str, complaint: str) -> dt.datetime:
 
 def _compare_whole(cells: pa.Array, compare: Callable[[Any, Any], Any], value: int, what: str) -> np.ndarray:
     try:
-        exact = without_gaps(labels_of(cells, what)).cast(pa.decimal256(60, 20))
+        exact = without_gaps(category_text(cells, what)).cast(pa.decimal256(60, 20))
         sign = pc.sign(pc.subtract(exact, pa.scalar(value, exact.type)))
     except pa.ArrowInvalid as error:
         raise QuorankError(f"{what} must hold numbers: {error}") from error
@@ -106,6 +106,6 @@ def _as_dates(cells: pa.Array, what: str) -> pa.Array:
     if pa.types.is_temporal(cells.type):
         return cells
     try:
-        return labels_of(cells, what).cast(pa.timestamp("us"))
+        return category_text(cells, what).cast(pa.timestamp("us"))
     except pa.ArrowInvalid as error:
         raise QuorankError(f"{what} must hold timestamps, or ISO dates without a zone: {error}") from error

@@ -13,11 +13,11 @@ import pyarrow.compute as pc
 from ..dataset import Dataset
 from ..encoding import CANDIDATES, LABELS, SOURCE, binary_labels
 from ..errors import QuorankError
-from ..fields import Owner, labels_of, split_cells
+from ..fields import Owner, category_text, split_cells
 from ..jagged import list_lengths
 from ..source import Source
 from ..table.features import FeatureList
-from .attributes import AttributeFile, Feature
+from .attributes import Attribute, AttributeFile
 from .filters import RowFilter
 from .settings import PrepareSettings
 
@@ -26,7 +26,7 @@ _NEVER_INHERITED = {"items", "users", "requests", "append", "spill", "memory_lim
 _FIXED = ("context", "category", "item_features", "user_features", "list_separator")
 
 
-class Rows(Protocol):
+class RowSource(Protocol):
     """Rows with the columns user, item and time, and perhaps more."""
 
     source: Source
@@ -36,7 +36,7 @@ class Rows(Protocol):
     def rename(self, batch: pa.RecordBatch, dropped: Counter[str]) -> pa.RecordBatch: ...
 
 
-def stream(rows: Rows, dropped: Counter[str]) -> Iterator[tuple[int, pa.RecordBatch]]:
+def stream(rows: RowSource, dropped: Counter[str]) -> Iterator[tuple[int, pa.RecordBatch]]:
     """Yield how many rows were read, and what is left of them. The first batch is empty and gives the schema."""
     names = list(rows.columns.values())
     yield 0, rows.rename(pa.RecordBatch.from_pylist([], rows.source.schema(names)), dropped)
@@ -80,7 +80,9 @@ class Impressions:
 
     def rename(self, batch: pa.RecordBatch, dropped: Counter[str]) -> pa.RecordBatch:
         columns = {ours: batch[name] for ours, name in self.columns.items()}
-        columns[SOURCE] = labels_of(columns.get(SOURCE, pa.nulls(len(batch))), "column 'source'").fill_null("logged")
+        columns[SOURCE] = category_text(columns.get(SOURCE, pa.nulls(len(batch))), "column 'source'").fill_null(
+            "logged"
+        )
         if self._as_lists:
             items, labels = (split_cells(columns.pop(name), self._separator, name) for name in ("item", "label"))
             sizes = list_lengths(items)
@@ -120,7 +122,7 @@ class Inputs:
         self.events = None if log is None else Events(log, settings)
         self.impressions = Impressions(settings.requests, settings) if settings.requests else None
 
-        self.context = [Feature.parse("context", spec) for spec in settings.context]
+        self.context = [Attribute.parse("context", spec) for spec in settings.context]
         if holder := self.impressions if self.logged else self.events:
             holder.columns |= {f.name: holder.source.require(f.column, "--context") for f in self.context}
         self.category = self._earlier_category()
@@ -141,14 +143,14 @@ class Inputs:
         options = self.settings.model_dump(mode="json", exclude=_NEVER_INHERITED | {"validation_from", "test_from"})
         return options | {"split": "time"} if self.settings.validation_from else options
 
-    def _earlier_category(self) -> Feature | None:
+    def _earlier_category(self) -> Attribute | None:
         name = self.earlier and self.earlier.manifest.category
-        return Feature.of(self.earlier.catalogue.fields[name]) if self.earlier and name else None
+        return Attribute.of(self.earlier.catalogue.fields[name]) if self.earlier and name else None
 
     def _find_category(self, source: Source, required: bool) -> None:
         name = self.settings.category or _DEFAULT_CATEGORY
         if source.has(name) or (required and self.settings.category):
-            self.category = Feature("item", source.require(name, "--category"), "multi")
+            self.category = Attribute("item", source.require(name, "--category"), "multi")
 
     def _open_attributes(self, owner: Owner, location: str | None) -> None:
         settings = self.settings
@@ -162,9 +164,9 @@ class Inputs:
         if stored is not None:
             features = stored.features
         elif specs is None:
-            features = [Feature(owner, column, asked_for=False) for column in source.columns if column != key]
+            features = [Attribute(owner, column, asked_for=False) for column in source.columns if column != key]
         else:
-            features = [Feature.parse(owner, spec) for spec in specs]
+            features = [Attribute.parse(owner, spec) for spec in specs]
             features = [replace(f, column=source.require(f.column, f"--{owner}-features")) for f in features]
         if owner == "item" and stored is None and self.category is None:
             in_log = self.events is not None and self.events.source.has(settings.category or _DEFAULT_CATEGORY)

@@ -8,11 +8,10 @@ from ..errors import QuorankError
 from ..fields import Owner, numbers_of
 from ..hashing import key_of
 from ..table.computing import Computer
-from ..table.features import Feature as Listed
-from ..table.features import FeatureList
+from ..table.features import Feature, FeatureList
 from ..table.schema import Schema, Target
 from ..table.values import keys_of
-from .attributes import AttributeFile, Feature, FieldMaker, by_index
+from .attributes import Attribute, AttributeFile, FieldMaker, by_index
 
 
 def add_listed(
@@ -35,7 +34,7 @@ def add_listed(
     return notes
 
 
-def _add(feature: Listed, owner: Owner, file: AttributeFile, maker: FieldMaker, edges: dict[str, list[float]]) -> str:
+def _add(feature: Feature, owner: Owner, file: AttributeFile, maker: FieldMaker, edges: dict[str, list[float]]) -> str:
     counts, indices = maker.catalogue.counts(owner), maker.catalogue.vocabulary(owner).encode(file.table["id"])
     cells = {f.column: by_index(file.table[f.name], indices, len(counts)) for f in file.features}
     numeric = {leaf.column for leaf in feature.leaves() if leaf.buckets}
@@ -50,4 +49,4 @@ def _add(feature: Listed, owner: Owner, file: AttributeFile, maker: FieldMaker, 
     )
     # Two names may differ only in marks that a field's name leaves out.
     name = f"{feature.name} {key_of(feature.name) % 10_000}"
-    return maker.add(Feature(owner, name, "categorical"), pa.array(computer.keys(feature)), counts)
+    return maker.add(Attribute(owner, name, "categorical"), pa.array(computer.keys(feature)), counts)

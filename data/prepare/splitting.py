@@ -31,7 +31,7 @@ def run_lengths(values: np.ndarray) -> np.ndarray:
     return np.diff(np.flatnonzero(np.diff(values, prepend=-1)), append=len(values))
 
 
-def request_numbers(block: pa.Table) -> np.ndarray:
+def request_column(block: pa.Table) -> np.ndarray:
     logged = "request" in block.column_names
     return np.asarray(block["request"].fill_null(EVENT)) if logged else np.full(len(block), EVENT)
 
@@ -80,7 +80,7 @@ class Splitter:
         if logged:
             block = self._with_usable_requests(self._without_repeated_impressions(block))
         user, item, time = (np.asarray(block[name]) for name in ("user", "item", "time"))
-        request = request_numbers(block)
+        request = request_column(block)
         event = request == EVENT
         if self.fold == FINAL:
             split = np.where(np.asarray(block["earlier_split"]) == TEST, TEST, TRAIN)
@@ -110,7 +110,7 @@ class Splitter:
 
     def _without_duplicates(self, block: pa.Table) -> pa.Table:
         """An event logged twice would put a held-out answer into its own history."""
-        events = np.flatnonzero(request_numbers(block) == EVENT)
+        events = np.flatnonzero(request_column(block) == EVENT)
         pair = (np.asarray(block["user"]).astype(np.int64) << 32) + np.asarray(block["item"])
         order = events[np.argsort(pair[events], kind="stable")]
         again = np.diff(pair[order]) == 0
@@ -121,7 +121,7 @@ class Splitter:
 
     def _without_repeated_impressions(self, block: pa.Table) -> pa.Table:
         """Keep one row for each item of a request, a positive one if there is any, and one copy of each request."""
-        request, item = request_numbers(block), np.asarray(block["item"])
+        request, item = request_column(block), np.asarray(block["item"])
         label, shown = np.asarray(block["label"].fill_null(0)), np.flatnonzero(request != EVENT)
         shown = shown[np.lexsort((-label[shown], item[shown], request[shown]))]
         again = (np.diff(request[shown], prepend=EVENT) == 0) & (np.diff(item[shown], prepend=0) == 0)
@@ -140,7 +140,7 @@ class Splitter:
 
     def _with_usable_requests(self, block: pa.Table) -> pa.Table:
         """Also renumbers each request by the place of its first row in the clean log."""
-        request = request_numbers(block)
+        request = request_column(block)
         shown = np.flatnonzero(request != EVENT)
         sizes = run_lengths(request[shown])
         if sizes.max(initial=0) > MAX_LOGGED_CANDIDATES:

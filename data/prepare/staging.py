@@ -15,8 +15,8 @@ import pyarrow.parquet as pq
 
 from ..dataset import CLEAN_LOG, Dataset
 from ..errors import QuorankError
-from ..vocabulary import Column, Vocabulary, as_text
-from .inputs import Rows, stream
+from ..vocabulary import Cells, Vocabulary, as_text
+from .inputs import RowSource, stream
 from .times import Clock, read_clock
 
 _FETCH_ROWS = 1 << 18
@@ -45,7 +45,7 @@ def parquet_view(db: duckdb.DuckDBPyConnection, name: str, path: Path) -> None:
 class Staging:
     def __init__(self, db: duckdb.DuckDBPyConnection, earlier: Dataset | None) -> None:
         self._db = db
-        self._tables: dict[str, tuple[Rows, Clock]] = {}
+        self._tables: dict[str, tuple[RowSource, Clock]] = {}
         self._selects: list[str] = []
         self.dropped: Counter[str] = Counter()
         self.rows_read = self.rows = 0
@@ -61,7 +61,7 @@ class Staging:
             )
             self._check_clock(Clock("time", earlier.manifest.dates), "earlier", str(earlier.folder))
 
-    def load(self, table: str, rows: Rows, time_format: str | None) -> None:
+    def load(self, table: str, rows: RowSource, time_format: str | None) -> None:
         failures: list[QuorankError] = []
         batches, first_row = stream(rows, self.dropped), self.rows
         schema = next(batches)[1].schema.append(pa.field("row", pa.int64()))
@@ -86,7 +86,7 @@ class Staging:
         self._tables[table] = rows, clock
 
     @staticmethod
-    def _what(rows: Rows, role: str) -> str:
+    def _what(rows: RowSource, role: str) -> str:
         return f"{rows.source.location}: column {rows.columns[role]!r}"
 
     def _check_clock(self, clock: Clock, table: str, location: str) -> None:
@@ -104,7 +104,7 @@ class Staging:
                 raise QuorankError(f"{location} and {self._latest[1]} give times in different units; use one for both")
         self.dates, self._latest = clock.dates, (latest, location)
 
-    def number_ids(self, role: str, known: Vocabulary, listed: Column | None) -> Vocabulary:
+    def number_ids(self, role: str, known: Vocabulary, listed: Cells | None) -> Vocabulary:
         """Extend `known` by the staged ids and the `listed` ones."""
         spellings, texts = {}, {}
         for table, (rows, _) in self._tables.items():

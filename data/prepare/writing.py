@@ -15,7 +15,7 @@ from ..hashing import key_of
 from ..jagged import Jagged, offsets_of
 from ..requests import MAX_SOURCES
 from ..sampler import PADDING, SOURCES, Sampler, Seen
-from .splitting import EVENT, TEST, TRAIN, VALIDATION, request_numbers, run_lengths
+from .splitting import EVENT, TEST, TRAIN, VALIDATION, request_column, run_lengths
 
 
 class Parts:
@@ -66,7 +66,7 @@ class _Users:
         user, self.item, self.split = (np.asarray(block[name]) for name in ("user", "item", "split"))
         rows = Jagged.from_lengths(self.item, run_lengths(user))
         self.ids, self.of_row = user[rows.offsets[:-1]], rows.row_of_value
-        self.is_event = request_numbers(block) == EVENT
+        self.is_event = request_column(block) == EVENT
         self.events = rows.keep(self.is_event)
         self.training = rows.keep(self.is_event & (self.split == TRAIN))
         self.events_before = offsets_of(self.is_event)[:-1] - self.events.offsets[self.of_row]
@@ -111,7 +111,7 @@ class SplitWriter:
 
     def _as_logged(self, block: pa.Table, users: _Users, chosen: np.ndarray) -> _Targets:
         shown = np.flatnonzero(chosen & ~users.is_event)
-        offsets = offsets_of(run_lengths(request_numbers(block)[shown]))
+        offsets = offsets_of(run_lengths(request_column(block)[shown]))
         rows = shown[offsets[:-1]]
         names = block["source"].take(rows)
         self.sources += [name for name in pc.unique(names).to_pylist() if name not in self.sources]

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..fields import BRACKETED, are_numbers, is_list, labels_of, numbers_of, share_like, without_gaps
-from ..vocabulary import Column as Cells
+from ..fields import BRACKETED, are_numbers, category_text, is_list, numbers_of, share_like, without_gaps
+from ..vocabulary import Cells
 from .schema import Role
 from .values import named_like_an_id, unit_since_1970
 
@@ -31,7 +31,7 @@ def infer_role(name: str, cells: Cells, typed: bool, separator: str) -> Role:
     cells = cells.drop_null()
     if len(cells) > _SAMPLE:
         cells = cells.take(np.linspace(0, len(cells) - 1, _SAMPLE).astype(np.int64))
-    text = labels_of(cells, f"column {name!r}").drop_null()
+    text = category_text(cells, f"column {name!r}").drop_null()
     if not len(text):
         return "ignore"
     unique = len(text) >= 50 and pc.count_distinct(text).as_py() > 0.95 * len(text)

@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 from numba import njit
 
 from ..errors import QuorankError
-from ..fields import NO, YES, Field, labels_of, numbers_of, without_gaps
+from ..fields import NO, YES, Field, category_text, numbers_of, without_gaps
 from ..hashing import mix
 from ..jagged import Jagged
 from ..prepare.times import read_clock
-from ..vocabulary import Column as Cells
+from ..vocabulary import Cells
 from .schema import Column, Target
 
 MISSING = np.uint64(0)
@@ -42,7 +42,7 @@ def keys_of(cells: Cells, name: str, exact: bool = False) -> np.ndarray:
         coded = pc.dictionary_encode(pa.chunked_array(cells).combine_chunks(), null_encoding="encode")
     except pa.ArrowNotImplementedError as error:
         raise QuorankError(f"column {name!r} has type {cells.type}; leave it out with --roles NAME:ignore") from error
-    text = labels_of(coded.dictionary, f"column {name!r}")
+    text = category_text(coded.dictionary, f"column {name!r}")
     if pa.types.is_floating(cells.type):
         # A dataframe floats a column of long ids if one is missing, and Arrow would spell those with an exponent.
         numbers = np.asarray(coded.dictionary.cast(pa.float64()))
@@ -100,7 +100,7 @@ def read_values(cells: Cells, column: Column, separator: str) -> Any:
 
 
 def _words(cells: Cells, name: str) -> Cells:
-    words = without_gaps(pc.utf8_lower(labels_of(cells, f"column {name!r}")))
+    words = without_gaps(pc.utf8_lower(category_text(cells, f"column {name!r}")))
     return pc.replace_substring_regex(words, r"^(-?\d+)[.,]0{1,2}$", r"\1")
 
 

@@ -117,6 +117,8 @@ def study(result: Outcome, folder: Path) -> None:
     before = "" if result.defaults is None else f"; the base model with its defaults had {result.defaults:.4f}"
     model = "trained again with the validation split" if result.refitted else "the winning trial as it is"
     _facts({"trials": counts, **chosen, "validation": f"{result.best:.4f}{before}", "the run": model})
+    for verdict in result.verdicts():
+        print(verdict)
     if result.test:
         evaluation(result.test)
     print(f"In {folder}: best.yaml, report.html, and the run, which `quorank export {folder}` takes.")

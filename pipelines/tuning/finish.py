@@ -40,6 +40,7 @@ def finish(
         chosen=chosen,
         best=best.value or 0.0,
         defaults=defaults[0] if defaults else None,
+        leads={one.stage: lead for one in ledgers if (lead := one.study.user_attrs.get("lead"))},
         trials=Counter(_ENDINGS[trial.state] for ledger in ledgers for trial in ledger.trials(*_ENDINGS)),
         test=evaluate(run.folder, devices=1) if tested else None,
         refitted=run.manifest.refit is not None,
@@ -63,6 +64,7 @@ def _report(name: str, outcome: Outcome, ledgers: Sequence[Ledger]) -> str:
     parts = [
         f"<h1>{escape(name)}</h1>",
         table(["setting", "best"], [[n, _shown(v)] for n, v in outcome.chosen.items()]),
+        *(f"<p>{verdict}</p>" for verdict in outcome.verdicts()),
     ]
     if test := outcome.test:
         rows = [[system, *map(str, metrics.values())] for system, metrics in test.systems.items()]

@@ -18,6 +18,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from ...data.hashing import key_of
 from ..lock import lock_holder, locked, taking_turns
+from ..results import Estimate
 from ..settings import Stage
 from .curve import CurvePruner, curve_of, likely_end
 from .local import Tried, propose
@@ -58,7 +59,7 @@ class _JournalLock:
 
 def _sampler(strategy: str, space: Space, seed: int) -> optuna.samplers.BaseSampler:
     match strategy:
-        case "bayesian":
+        case "bayesian" | "local":
             return optuna.samplers.TPESampler(
                 n_startup_trials=_RANDOM_START, multivariate=True, constant_liar=True, seed=seed
             )
@@ -112,10 +113,25 @@ class Ledger:
         return self.folder / "trials" / f"{self.stage}-{number:04d}"
 
     def best(self) -> FrozenTrial | None:
-        """Among those with the most folds."""
+        """Among those with the most folds, unless the stage has been settled for another."""
+        if (number := self.study.user_attrs.get("winner")) is not None:
+            return self.trials()[number]
         finished = self.trials(TrialState.COMPLETE)
         whole = [trial for trial in finished if trial.user_attrs["scores"].get("0") is not None]
         return max(whole, key=lambda trial: (len(trial.user_attrs["scores"]), trial.value), default=None)
+
+    def fallback(self) -> FrozenTrial | None:
+        """The trial of the defaults, while it may yet be preferred to a best one that was only lucky."""
+        search = self._manifest.search
+        if search.trust_best or search.folds > 1 or self.strategy == "population" or "winner" in self.study.user_attrs:
+            return None
+        return next((trial for trial in self.trials(TrialState.COMPLETE) if trial.user_attrs.get("defaults")), None)
+
+    def settle(self, winner: FrozenTrial, lead: Estimate) -> None:
+        with taking_turns(self.folder / TURN):
+            self.study.set_user_attr("lead", lead.model_dump())
+            self.study.set_user_attr("winner", winner.number)
+            self._free_disk()
 
     def busy(self) -> bool:
         return any(lock_holder(self.folder_of(trial.number)) for trial in self.trials(TrialState.RUNNING))
@@ -155,6 +171,7 @@ class Ledger:
         # A seed for each trial, so that workers never draw alike and a resumed study draws as a straight one.
         seed = key_of(self._manifest.fixed.get("seed", 0), self.stage, number) % 2**32
         self.study.sampler = self._grid or _sampler(self.strategy, self.space, seed)
+        steps = self.strategy == "local" and self.space and (openings or number >= _RANDOM_START)
         if number < len(openings):
             self.study.enqueue_trial(*openings[number])
         elif (
@@ -163,8 +180,8 @@ class Ledger:
             and (heir := next_generation(self.trials(), self.space, seed))
         ):
             self.study.enqueue_trial(*heir)
-        elif self.strategy == "local" and (openings or number >= _RANDOM_START) and self.space:
-            self.study.enqueue_trial(propose(self._tried(), self.space, seed))
+        elif steps and (step := propose(self._tried(), self.space, seed)):
+            self.study.enqueue_trial(step)
         return self.study.ask()
 
     def _tried(self) -> list[Tried]:
@@ -214,18 +231,20 @@ class Ledger:
             self.study.tell(trial, value, state)
 
     def record(self, trial: optuna.Trial, state: TrialState, value: float | None, facts: Mapping[str, Any]) -> None:
-        """Also frees the disk of the checkpoints that can no longer win or be built on."""
         with taking_turns(self.folder / TURN):
             self._tell(trial, state, value, facts)
-            running = self.trials(TrialState.RUNNING)
-            kept = [self.best(), *running, *(latest_of_members(self.trials()) if self.strategy == "population" else [])]
-            numbers = {t.number for t in kept if t} | {
-                t.user_attrs["parent"] for t in running if "parent" in t.user_attrs
-            }
-            for path in self.folder.glob(f"trials/{self.stage}-*/*/checkpoints"):
-                if path.parents[1] not in map(self.folder_of, numbers):
-                    shutil.rmtree(path, ignore_errors=True)
-                    shutil.rmtree(path.with_name("rows"), ignore_errors=True)
+            self._free_disk()
+
+    def _free_disk(self) -> None:
+        """Of the checkpoints that can no longer win or be built on."""
+        running = self.trials(TrialState.RUNNING)
+        members = latest_of_members(self.trials()) if self.strategy == "population" else []
+        numbers = {trial.number for trial in [self.best(), self.fallback(), *running, *members] if trial}
+        numbers |= {trial.user_attrs["parent"] for trial in running if "parent" in trial.user_attrs}
+        for path in self.folder.glob(f"trials/{self.stage}-*/*/checkpoints"):
+            if path.parents[1] not in map(self.folder_of, numbers):
+                shutil.rmtree(path, ignore_errors=True)
+                shutil.rmtree(path.with_name("rows"), ignore_errors=True)
 
     def closed(self) -> bool:
         return self.study.user_attrs.get("closed", False)

@@ -16,7 +16,7 @@ _FIRST_TILTS, _FIRST_STEP = (Tilt(1, -1, 1), Tilt(1, 1, 0), Tilt(-1, 1, -1)), 0.
 """Whether the best so far underfits, is merely slow, or overfits."""
 _CANDIDATES, _TILTED_SHARE, _SWITCH_EVERY = 64, 0.25, 4
 _LENGTH, _NOISE, _CURIOSITY = 0.35, 0.15, 0.5
-_MOST_REMEMBERED = 400
+_PATIENCE, _MOST_REMEMBERED = 5, 400
 
 
 class Tried(NamedTuple):
@@ -25,22 +25,33 @@ class Tried(NamedTuple):
     """None while it runs."""
 
 
-def propose(tried: Sequence[Tried], space: Space, seed: int) -> dict[str, Any]:
-    """A step that has just won is continued. Otherwise take a planned one if it is due, or a random one."""
+def propose(tried: Sequence[Tried], space: Space, seed: int) -> dict[str, Any] | None:
+    """A step that has just won is continued. Otherwise take a planned one if it is due, or a random one.
+
+    None leaves the trial to a search of the whole space, as every other one is once the best has stood for long.
+    """
     running = [trial for trial in tried if trial.score is None]
     scored = sorted((t for t in tried if t.score is not None), key=lambda t: -(t.score or 0))[:_MOST_REMEMBERED]
     best = (scored or running)[0].values
+    stale = next(age for age, trial in enumerate(reversed(tried)) if trial.values is best)
+    if stale >= _PATIENCE and len(tried) % 2:
+        return None
+    curiosity = _CURIOSITY * (1 + min(stale, _PATIENCE) / 2)
     seen, rng = [_effective(trial.values) for trial in tried], np.random.default_rng(seed)
-    onward = [continued(scored[1].values, best, space)] if len(scored) > 1 and tried[-1] is scored[0] else []
+    onward = [continued(scored[1].values, best, space)] if len(scored) > 1 and not stale else []
     for kind in (onward, _planned(best, seen, space), _random_steps(best, space, rng)):
         candidates = [completed(values, space, rng) for values in kind]
         if fresh := [values for values in candidates if _effective(values) not in seen]:
-            return _most_promising(fresh, scored, running, space)
-    return completed({}, space, rng)
+            return _most_promising(fresh, scored, running, space, curiosity)
+    return None
 
 
 def _most_promising(
-    candidates: Sequence[dict[str, Any]], scored: Sequence[Tried], running: Sequence[Tried], space: Space
+    candidates: Sequence[dict[str, Any]],
+    scored: Sequence[Tried],
+    running: Sequence[Tried],
+    space: Space,
+    curiosity: float,
 ) -> dict[str, Any]:
     """By a Gaussian process. `scored` begins with the best."""
     # By rank, one disaster does not flatten the rest. A running trial counts as middling, which keeps workers apart.
@@ -50,7 +61,7 @@ def _most_promising(
     across = _likeness(known, asked)
     weights = np.linalg.solve(_likeness(known, known) + _NOISE * np.eye(len(known)), across)
     doubt = np.sqrt(1 - (weights * across).sum(0))
-    return candidates[int(np.argmax(targets @ weights + _CURIOSITY * doubt))]
+    return candidates[int(np.argmax(targets @ weights + curiosity * doubt))]
 
 
 def _effective(values: Values) -> dict[str, Any]:

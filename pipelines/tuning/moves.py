@@ -61,13 +61,15 @@ def completed(values: Values, space: Space, rng: np.random.Generator) -> dict[st
 
 def switched(best: Values, seen: Sequence[Values], space: Space) -> list[dict[str, Any]]:
     """The best with one choice changed and nothing else, so that no choice is written off for bad company."""
-    return [
-        {**best, name: option}
+    options = [
+        (sum(values.get(name) == option for values in seen), {**best, name: option})
         for name, allowed in space.items()
-        if isinstance(allowed, Choice)
+        if isinstance(allowed, Choice) and has_effect(name, best)
         for option in allowed.grid
-        if sum(values.get(name) == option for values in seen) < _FAIR_TRIALS
+        if option != best.get(name)
     ]
+    fewest = min([_FAIR_TRIALS - 1, *(trials for trials, _ in options)])
+    return [values for trials, values in options if trials == fewest]
 
 
 def moved(parent: Values, space: Space, rng: np.random.Generator) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...data.folders import Manifest
-from ..results import Evaluation
+from ..results import Estimate, Evaluation
 from ..run import STUDY_OUTCOME
 
 
@@ -17,6 +17,8 @@ class Outcome(Manifest):
     """Its validation score."""
     defaults: float | None
     """That of the base model with the default settings."""
+    leads: dict[str, Estimate]
+    """By stage, the best trial's lead over the defaults. Within its margin, the defaults have won."""
     trials: dict[str, int]
     """By how they ended."""
     refitted: bool
@@ -24,6 +26,13 @@ class Outcome(Manifest):
     seconds: float
     test: Evaluation | None
     meta: dict[str, float]
+
+    def verdicts(self) -> list[str]:
+        return [
+            f"The best {stage} trial leads the defaults by {lead}"
+            + ("." if lead.is_positive else ", which may be chance, so the defaults are kept.")
+            for stage, lead in self.leads.items()
+        ]
 
 
 class LeftToAnother(Exception):

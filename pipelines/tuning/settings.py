@@ -23,6 +23,8 @@ class SearchSettings(Section):
     """An earlier study, or a folder of them. The best settings of the nearest are tried first. May be repeated."""
     cold_start: bool = False
     """Do not begin with the defaults."""
+    trust_best: bool = False
+    """Take the best trial even if its lead over the defaults is within chance."""
     no_refit: bool = False
     """Keep the winning trial as it is, and do not train it again with the validation split added."""
     max_trials: PositiveInt = Field(default=10_000, le=100_000)

@@ -37,7 +37,8 @@ class Winner:
 
     def reserve(self, ledgers: Sequence[Ledger]) -> Callable[[float], float]:
         """The seconds to keep for the final training, given those that a trial of the last stage has taken so far."""
-        seconds = [best.user_attrs["seconds to best"] if (best := ledger.best()) else 0 for ledger in ledgers]
+        rivals = [filter(None, [ledger.best(), ledger.fallback()]) for ledger in ledgers]
+        seconds = [max((trial.user_attrs["seconds to best"] for trial in some), default=0) for some in rivals]
         search, most, factor = self._manifest.search, _MOST_SHARE * self._manifest.budget, _MARGIN * self._growth
         wanted = not (search.no_refit or search.strategy == "population" or self._excuse.exists())
         if not (wanted and 0 < factor * sum(seconds) <= most):

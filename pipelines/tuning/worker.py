@@ -134,6 +134,15 @@ class _Worker:
                 failures = failures + 1 if (cause := self._try(runner, ledger.stage)) else 0
             if failures == _MOST_FAILURES_IN_A_ROW:
                 raise TrainingFailed(f"{failures} trials in a row failed, the last with: {cause}")
+        with taking_turns(self.folder / ".setup"):
+            self._settle(ledger)
+
+    def _settle(self, ledger: Ledger) -> None:
+        """The best of many leads by chance alone, and may then be worse than the defaults on new data."""
+        if (defaults := ledger.fallback()) and (best := ledger.best()) and best.number != defaults.number:
+            runs = tuple(fold_run(ledger.folder_of(trial.number)) for trial in (best, defaults))
+            lead = launch(f"{__package__}.lead:lead_of", runs, 1, settings_from(self.fixed).trainer)
+            ledger.settle(best if lead.is_positive else defaults, lead)
 
     def _timer(self, share: float) -> Callable[[], bool]:
         """Tells when a trial that begins now must end, to leave time for the final training."""
