@@ -36,7 +36,7 @@ BUDGETS = {"frappe": 400, "credit": 120, "bank": 80, "employee": 80, "movietweet
 """Seconds for the baselines."""
 OUR_SHARE = 0.6
 """Of those: half to search, and the rest for the final training."""
-METHOD_BUDGETS = {"frappe": 70, "employee": 35}
+METHOD_BUDGETS = {"frappe": 70, "bank": 35, "employee": 35}
 LOG, WITH_FEATURES = "movietweetings", ("bank", "employee")
 SEEDS = (0, 1, 2)
 DEFAULT, RANDOM, STOCK = "the default search", "random search", "stock Optuna"
@@ -60,6 +60,7 @@ METHODS = {
     "`--cold-start`": {"cold_start": True},
     "`--warm-start` from the other tables": {"warm_start": True},
 }
+AGAINST_LUCK = ("the defaults of `tune`", "`--trust-best`", "`--folds 3`")
 ONE_TRIAL = "the defaults alone"
 SEARCHES = BASELINES | METHODS | {DEFAULT: {}, ONE_TRIAL: {"max_trials": 1}}
 AVERAGES = {f"`train`, `base.average {name}`": name for name in ("none", "weights", "snapshots")}
@@ -156,11 +157,19 @@ def _gains(results: Results, data: str) -> Sequence[str]:
     return data, *(f"{by_seed.mean():.4f}" for by_seed in (*scores, final)), *gains
 
 
-def _methods(results: Results) -> Iterator[Sequence[str]]:
-    for method in METHODS | AVERAGES:
-        runs = [[results[Job(data, method, seed)] for seed in SEEDS[:2]] for data in METHOD_BUDGETS]
+def _methods_on(data: str) -> list[str]:
+    """Where the defaults are as good as any trial, only the guards against luck can differ."""
+    return [*(AGAINST_LUCK if data in WITH_FEATURES else METHODS), *AVERAGES]
+
+
+def _methods(results: Results, sets: Sequence[str]) -> str:
+    def row(method: str) -> Sequence[str]:
+        runs = [[results[Job(data, method, seed)] for seed in SEEDS[:2]] for data in sets]
         cells = [f"{mean(run[key] for run in some):.4f}" for some in runs for key in ("best", "test")]
-        yield method, f"{mean(run['trials'] for some in runs for run in some):.0f}", *cells
+        return method, f"{mean(run['trials'] for some in runs for run in some):.0f}", *cells
+
+    header = ["", "trials", *(f"{data}, {split}" for data in sets for split in ("validation", "test"))]
+    return table(header, map(row, _methods_on(sets[0])))
 
 
 def waves() -> list[list[Job]]:
@@ -168,7 +177,7 @@ def waves() -> list[list[Job]]:
     racing = (DEFAULT, *BASELINES, ONE_TRIAL)
     return [
         [Job(data, method, seed) for data in BUDGETS for method in racing for seed in SEEDS],
-        [Job(data, method, seed) for data in METHOD_BUDGETS for method in METHODS | AVERAGES for seed in SEEDS[:2]],
+        [Job(data, method, seed) for data in METHOD_BUDGETS for method in _methods_on(data) for seed in SEEDS[:2]],
     ]
 
 
@@ -192,11 +201,11 @@ def main() -> None:
     race = ["data", "baseline", "its validation", "the default's", "share of its time that the default needs", "goal"]
     gains = ["data", "`train`", RANDOM, STOCK, DEFAULT, "with its final training"]
     gains += ["gain of the search, by seed", "gain of both"]
-    methods = ["", "trials", *(f"{data}, {split}" for data in METHOD_BUDGETS for split in ("validation", "test"))]
     tables = {
         "race": table(race, [row for data in BUDGETS for row in _race(results, data)]),
         "gains": table(gains, [_gains(results, data) for data in BUDGETS]),
-        "methods": table(methods, _methods(results)),
+        "methods": _methods(results, ["frappe"]),
+        "luck": _methods(results, WITH_FEATURES),
         "budgets": f"The {len(used)} studies took from {min(used):.0%} to {max(used):.0%} of their budgets.",
     }
     print(*tables.values(), sep="\n\n")
