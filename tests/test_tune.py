@@ -189,12 +189,11 @@ def test_local_search_wastes_no_trial_on_settings_that_a_linear_model_ignores():
     assert {propose([parent], space, seed)["table.model"] for seed in range(10)} == {"dsn"}
 
 
-@pytest.mark.parametrize(("rates", "wins"), [("0.065, 0.07, 0.08, 0.085", False), ("0.1", True)])
-def test_a_lead_within_chance_leaves_the_defaults(table, tmp_path, monkeypatch, rates, wins):
-    if wins:
-        monkeypatch.setitem(run_planning._TABLE_DEFAULTS, "base.table_learning_rate", 1e-6)
+@pytest.mark.parametrize(("default", "wins"), [(0.06, False), (1e-6, True)])
+def test_a_lead_within_chance_leaves_the_defaults(table, tmp_path, monkeypatch, default, wins):
+    monkeypatch.setitem(run_planning._TABLE_DEFAULTS, "base.table_learning_rate", default)
     fixed = BRIEF | {"table.model": "linear", "table.l2": 3, "embedding.damping": 1, "base.learning_rate": 0.001}
-    (space := tmp_path / "space.yaml").write_text(f"base.table_learning_rate: [{rates}]")
+    (space := tmp_path / "space.yaml").write_text("base.table_learning_rate: [0.05, 0.075, 0.1]")
     outcome, tried = study(
         table, tmp_path / "study", fixed, strategy="grid", pruner="none", space=space, trust_best=False
     )
