@@ -17,12 +17,12 @@ from typing import Any
 from matplotlib.figure import Figure
 from pages import DOCS, rewrite, table
 
-from quorank.data.prepare.log import prepare
+from quorank.data.prepare.log.preparation import prepare
 from quorank.data.prepare.settings import PrepareSettings
 from quorank.modules.settings import ENCODERS
-from quorank.pipelines.evaluate import evaluate
-from quorank.pipelines.results import Evaluation, Scores
-from quorank.pipelines.run import Run
+from quorank.pipelines.evaluation.evaluate import evaluate
+from quorank.pipelines.evaluation.results import Evaluation, Scores
+from quorank.pipelines.runs.run import Run
 from quorank.pipelines.settings import settings_from
 from quorank.pipelines.train import train
 

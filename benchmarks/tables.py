@@ -19,15 +19,15 @@ from contests.bench import Bench, Row, judged, quorank, ratio
 from pages import rewrite, table
 
 from quorank.data.dataset import Dataset
-from quorank.data.prepare.log import prepare
+from quorank.data.features.search.linear import FoldModel
+from quorank.data.features.search.sample import Sample
+from quorank.data.prepare.log.preparation import prepare
 from quorank.data.prepare.settings import PrepareSettings
 from quorank.data.synthetic import write_synthetic_table
-from quorank.data.table.features import Feature
-from quorank.data.table.search.linear import FoldModel
-from quorank.data.table.search.sample import Sample
-from quorank.pipelines.evaluate import evaluate
+from quorank.data.transforms import Transform
+from quorank.pipelines.evaluation.evaluate import evaluate
 from quorank.pipelines.features import find_features
-from quorank.pipelines.history import read_history
+from quorank.pipelines.runs.history import read_history
 from quorank.pipelines.train import train
 
 SETS, BUDGET = ("bank", "credit", "employee", "frappe"), 60
@@ -105,7 +105,7 @@ def _against_refitting(bench: Bench, name: str) -> Row:
     sample = Sample(Dataset(_prepared(bench, bench.logs / name / "train.parquet")), 10**6, 0)
     own, rows = sample.schema.column_features, len(sample.labels)
     model = FoldModel(sample.labels, sample.folds, True, list(map(sample.keep, own)), 3.0).refitted(30)
-    crosses = [Feature(cross=(own[0], other)) for other in own[1:]]
+    crosses = [Transform(cross=(own[0], other)) for other in own[1:]]
     rates = bench.rates(
         (lambda: [model.promise(sample.coded(cross, rows)) for cross in crosses], len(crosses)),
         (lambda: [model.refitted(10, sample.coded(cross, rows)) for cross in crosses], len(crosses)),

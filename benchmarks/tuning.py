@@ -19,12 +19,12 @@ import numpy as np
 import optuna
 from pages import rewrite, table
 
-from quorank.data.prepare.log import prepare
+from quorank.data.prepare.log.preparation import prepare
 from quorank.data.prepare.settings import PrepareSettings
-from quorank.pipelines.evaluate import evaluate
+from quorank.pipelines.evaluation.evaluate import evaluate
 from quorank.pipelines.features import find_features
-from quorank.pipelines.results import headline
-from quorank.pipelines.run import Run
+from quorank.pipelines.runs.progress import headline
+from quorank.pipelines.runs.run import Run
 from quorank.pipelines.settings import settings_from
 from quorank.pipelines.train import train
 from quorank.pipelines.tuning import ledger

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from .fields import Field
+from .io.cells import Cells
 from .jagged import Jagged
-from .vocabulary import Cells, Vocabulary
+from .schema import Field
+from .vocabulary import Vocabulary
 
 FOLDER = "catalogue"
 

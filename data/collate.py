@@ -9,11 +9,11 @@ import torch
 from .assignment import RowMap
 from .batch import Batch, Bucket, Lookup
 from .catalogue import Catalogue
-from .fields import ITEM, POPULARITY, USER
 from .hashing import distinct, key_of, uniforms
 from .jagged import Jagged
+from .loading.sampler import PADDING
 from .requests import Requests
-from .sampler import PADDING
+from .schema import ITEM, POPULARITY, USER
 from .vocabulary import UNKNOWN
 
 _MAX_BUCKETS = 4
@@ -22,7 +22,7 @@ _PASS_COST, _STEP_COST = 1024, 16
 
 
 @dataclass(frozen=True)
-class Hiding:
+class IdDropout:
     """Training hides some of what it knows, so that the fallbacks learn. No choice depends on the rank."""
 
     key: int
@@ -41,7 +41,7 @@ class Collator:
     row_maps: dict[str, RowMap]
     """By field. Other fields of the catalogue are not used."""
 
-    def __call__(self, requests: Requests, shared: bool = False, hiding: Hiding | None = None) -> Batch:
+    def __call__(self, requests: Requests, shared: bool = False, hiding: IdDropout | None = None) -> Batch:
         mask = requests.candidates != PADDING
         events = requests.sequences.values
         mentioned = np.concatenate([[UNKNOWN], events, np.maximum(requests.candidates, UNKNOWN).ravel()])
@@ -68,13 +68,13 @@ class Collator:
             labels=torch.from_numpy(requests.labels.astype(np.float32)),
         )
 
-    def _hide(self, name: str, indices: np.ndarray, hiding: Hiding | None) -> np.ndarray:
+    def _hide(self, name: str, indices: np.ndarray, hiding: IdDropout | None) -> np.ndarray:
         if hiding is None or not hiding.rare:
             return indices
         return np.where(hiding.hides(indices, self.catalogue.counts(name), name), UNKNOWN, indices)
 
     def lookups(
-        self, owners: dict[str, np.ndarray], context: dict[str, Jagged], hiding: Hiding | None = None
+        self, owners: dict[str, np.ndarray], context: dict[str, Jagged], hiding: IdDropout | None = None
     ) -> tuple[dict[str, Lookup], dict[str, torch.Tensor]]:
         lookups, bags = {}, {}
         for name, row_map in self.row_maps.items():

@@ -14,10 +14,10 @@ from pydantic import BaseModel
 
 from .catalogue import Catalogue
 from .errors import QuorankError
-from .fields import Field
 from .folders import Manifest
-from .table.features import FeatureList
+from .schema import Field
 from .table.schema import Schema
+from .transforms import FeatureList
 
 Split = Literal["train", "logged", "validation", "test"]
 """`train` holds users' training events. The others hold requests, and `logged` those for training."""

@@ -14,14 +14,14 @@ import pyarrow.compute as pc
 
 from .catalogue import Catalogue
 from .errors import QuorankError
-from .fields import ITEM, NO, USER, YES, category_text, split_cells
+from .io.cells import NO, YES, Cells, as_text, category_text, split_cells
+from .io.listing import shown
+from .io.source import Source
 from .jagged import Jagged, list_lengths, offsets_of, ranges
-from .listing import shown
+from .loading.sampler import PADDING
 from .requests import MAX_CANDIDATES, Requests
-from .sampler import PADDING
+from .schema import ITEM, USER
 from .settings import TextFormat
-from .source import Source
-from .vocabulary import Cells, as_text
 
 HISTORY, CANDIDATES, LABELS, SOURCE, USER_ID = "history", "candidates", "labels", "source", "user_id"
 ENOUGH_TO_JUDGE = 50

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from .jagged import Jagged, offsets_of
-from .sampler import PADDING
+from .loading.sampler import PADDING
 from .table.rows import Rows
 
 MAX_CANDIDATES = 100_000

@@ -2,44 +2,17 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, TypeAlias
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from .errors import QuorankError
+from .io.cells import Cells
 
 UNKNOWN = 0
 """The index of every id that is missing or not in the vocabulary."""
-
-Cells: TypeAlias = pa.Array | pa.ChunkedArray
-
-
-def as_text(ids: Cells, what: str) -> Cells:
-    """Spell ids as text in one way: no surrounding blanks, one Unicode form, 12 for 12.0. An empty one is null."""
-    if pa.types.is_floating(ids.type):
-        # Dataframes turn integer ids into floats as soon as one is missing.
-        values = np.asarray(ids)
-        missing = np.isnan(values)
-        exact = (np.abs(values) < 2.0 ** (np.finfo(values.dtype).nmant + 1)) & (values == np.round(values))
-        if not (exact | missing).all():
-            bad = values[~(exact | missing)][0]
-            raise QuorankError(f"{what} holds {bad}, a float that cannot be an exact id; save ids as integers or text")
-        ids = pa.array(np.where(missing, 0, values).astype(np.int64), mask=missing)
-    try:
-        text = ids.cast(pa.large_string())
-    except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
-        raise QuorankError(f"{what} has type {ids.type}; ids must be integers or text") from error
-    if pa.types.is_integer(ids.type):
-        return text
-    text = pc.utf8_trim(pc.utf8_trim_whitespace(text), "\0 ")
-    if pc.any(pc.ends_with(text, ".0")).as_py():
-        text = pc.replace_substring_regex(text, r"^(0|-?[1-9]\d{0,14})\.0$", r"\1")
-    if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():
-        text = pc.utf8_normalize(text, "NFC")
-    return pc.if_else(pc.equal(text, ""), None, text)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .ops import take
+from .ops.fused import take
 from .settings import AdapterShape
 
 _INITIAL_LOG_SIGMA, _MAX_LOG_SIGMA = -3.0, 2.0

@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..data.batch import Batch
-from ..data.fields import POPULARITY, USER, Field
+from ..data.schema import POPULARITY, USER, Field
 from .adapter import Adaptation
 from .base_model import Model
 from .embeddings.compose import Composer
 from .embeddings.layout import FieldLayout
 from .embeddings.tables import Tables
 from .encoders.base import CausalEncoder, History, encoder_class
-from .head import Head
-from .ops import Dropout, take
+from .interactions.mlp import Head
+from .ops.fused import Dropout, take
 from .settings import ModelSettings
 
 
@@ -107,7 +107,7 @@ class RankingModel(Model):
         return summed_loss(self(batch), batch, self._settings.loss)
 
 
-def places_per_batch(device: torch.device) -> int:
+def positions_per_batch(device: torch.device) -> int:
     """History positions and candidates that a rank scores at once. A CPU is quickest when they fit its cache."""
     return 1 << 19 if device.type == "cuda" else 1 << 15
 

@@ -10,11 +10,11 @@ from torch.nn import functional
 from ..data.batch import Batch
 from ..data.table.schema import Schema
 from .base_model import Model
-from .dsn import Fusion, Interactions
 from .embeddings.compose import Composer
 from .embeddings.layout import FieldLayout
 from .embeddings.tables import Tables
-from .ops import take
+from .interactions.operations import Fusion, Interactions
+from .ops.fused import take
 from .settings import Operation, TableModelSettings
 
 

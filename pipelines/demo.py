@@ -9,12 +9,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ..data.folders import require_unused
-from ..data.prepare.log import prepare
+from ..data.prepare.log.preparation import prepare
 from ..data.prepare.settings import PrepareSettings
 from ..data.synthetic import write_synthetic_log
 from ..modules.embeddings.placement import has_torchrec
-from .evaluate import evaluate
-from .results import Evaluation
+from .evaluation.evaluate import evaluate
+from .evaluation.results import Evaluation
 from .settings import settings_from
 from .train import train
 
@@ -31,8 +31,8 @@ class Demo(NamedTuple):
 
 def demo(out: str | Path | None = None) -> Demo:
     """Keep the log, data, run and model in the new folder `out`, or in a temporary one."""
-    from .export import export
     from .ranker import Ranker
+    from .serving.export import export
 
     if out is not None:
         require_unused(Path(out))

@@ -10,13 +10,13 @@ from matplotlib.figure import Figure
 
 from ..data.dataset import Dataset
 from ..data.errors import QuorankError
+from ..data.features.search.sample import Sample
+from ..data.features.search.search import Search
 from ..data.folders import publishing
-from ..data.table.features import KINDS, RECENT_RATES, FeatureList
-from ..data.table.prepare import rewrite_table
-from ..data.table.search.sample import Sample
-from ..data.table.search.search import Search
+from ..data.prepare.table.preparation import rewrite_table
+from ..data.transforms import KINDS, RECENT_RATES, FeatureList
 from ..slurm.signals import deferring_signals, received_signals
-from .pages import PLOT_STYLE
+from .evaluation.pages import PLOT_STYLE
 
 PLOT = "features.svg"
 _CELLS_A_SECOND, _LEAST_ROWS = 100_000, 20_000

@@ -11,12 +11,12 @@ from ..data.encoding import CANDIDATES, USER_ID, RequestFile, require_known_ids,
 from ..data.errors import QuorankError
 from ..data.folders import replacing
 from ..data.settings import TextFormat
-from .exported import ExportManifest
-from .launch import check_devices, launch
 from .ranker import Ranker
+from .runtime.launch import check_devices, launch
+from .runtime.world import World
+from .serving.manifest import ExportManifest
 from .settings import TrainerSettings
 from .table_ranker import TableRanker
-from .world import World
 
 _RANKED = [USER_ID, CANDIDATES, "scores", "ranked"]
 _SCORED = {b"quorank": b"scores"}

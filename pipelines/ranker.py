@@ -17,14 +17,14 @@ from ..data.catalogue import Catalogue
 from ..data.collate import Collator
 from ..data.encoding import CANDIDATES, HISTORY, USER_ID, RequestEncoder, chunks
 from ..data.errors import QuorankError
-from ..data.fields import ITEM
 from ..data.jagged import Jagged, list_lengths
 from ..data.requests import Requests
-from ..modules.model import RankingModel, places_per_batch
-from .exported import ExportManifest
-from .fields import row_maps
-from .item_cache import ItemCache
-from .loading import load_exported
+from ..data.schema import ITEM
+from ..modules.model import RankingModel, positions_per_batch
+from .runs.fields import row_maps
+from .serving.item_cache import ItemCache
+from .serving.loading import load_exported
+from .serving.manifest import ExportManifest
 
 Id = TypeVar("Id")
 _BATCHES_ENCODED_AT_ONCE = 32
@@ -101,7 +101,7 @@ class Ranker:
 
     def _parts(self, table: pa.RecordBatch) -> Iterator[Requests]:
         """Ids are encoded for many batches at once, since they repeat."""
-        history, budget = self.manifest.max_history, places_per_batch(self._device)
+        history, budget = self.manifest.max_history, positions_per_batch(self._device)
         for requests in map(self.encoder, chunks(table, history, _BATCHES_ENCODED_AT_ONCE * budget)):
             size = max(budget // (history + requests.candidates.shape[1]), 1)
             yield from (requests.slice(start, start + size) for start in range(0, len(requests), size))

@@ -7,20 +7,20 @@ import torch
 
 from ..data.batch import Batch
 from ..data.dataset import Split
+from ..data.loading.sampler import Sampler
+from ..data.loading.stream import held_out_stream, prefetch
 from ..data.requests import Requests
-from ..data.sampler import Sampler
-from ..data.stream import held_out_stream, prefetch
 from ..modules.base_model import Model, mean_score
 from ..modules.metrics import METRICS, rankable, request_metrics
-from ..modules.model import places_per_batch
-from .building import collator_of
-from .run import Run
+from ..modules.model import positions_per_batch
+from .runs.building import collator_of
+from .runs.run import Run
+from .runtime.world import World
 from .table_scoring import measure, require_finite
-from .world import World
 
 
 def held_out_batch_size(run: Run, world: World) -> int:
-    places, widest = places_per_batch(world.device), run.data.manifest.most_candidates
+    places, widest = positions_per_batch(world.device), run.data.manifest.most_candidates
     if schema := run.data.manifest.table:
         return world.ranks * max(4 * places // (widest * len(schema.fitted)), 1)
     # Few requests are as wide as the widest, so a batch that holds one may pass the budget up to 16 times.

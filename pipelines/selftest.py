@@ -11,19 +11,19 @@ import torch
 import torch.distributed as dist
 
 from ..data.errors import QuorankError
-from ..data.prepare.log import prepare
+from ..data.prepare.log.preparation import prepare
 from ..data.prepare.settings import PrepareSettings
 from ..data.synthetic import write_synthetic_log
 from ..modules.embeddings.placement import INSTALL_TORCHREC, has_torchrec
-from .building import require_fbgemm
-from .checkpoints import State, read_state
-from .launch import launch
-from .lock import locked
-from .progress import checkpoint_name, list_checkpoints
-from .run_planning import plan_run
+from .runs.building import require_fbgemm
+from .runs.checkpoints import State, read_state
+from .runs.planning import plan_run
+from .runs.progress import checkpoint_name, list_checkpoints
+from .runtime.launch import launch
+from .runtime.lock import locked
+from .runtime.world import World
 from .settings import TrainerSettings, settings_from
 from .training.stages import train_stages
-from .world import World
 
 _STEPS, _STOP = 8, 4
 _SETTINGS = {

@@ -10,21 +10,21 @@ import torch
 from ..data.batch import Batch
 from ..data.dataset import Split
 from ..data.errors import QuorankError
-from ..data.listing import shown
+from ..data.features.columns import read_labels
+from ..data.io.listing import shown
 from ..data.requests import Requests
 from ..data.settings import TextFormat
 from ..data.table.blocks import in_batches
 from ..data.table.encoder import TableEncoder, require_known_values
 from ..data.table.schema import Schema
-from ..data.table.values import read_labels
 from ..modules.base_model import mean_score
-from ..modules.model import places_per_batch
-from .building import best_models
-from .results import ADAPTED, BASE, CONSTANT, GAIN, Evaluation
-from .run import Run
+from ..modules.model import positions_per_batch
+from .evaluation.results import ADAPTED, BASE, CONSTANT, GAIN, Evaluation
+from .runs.building import best_models
+from .runs.run import Run
+from .runtime.world import World
 from .scoring import batched, evaluating, held_out
 from .table_scoring import Measured, measure
-from .world import World
 
 
 def evaluate_on_ranks(
@@ -68,5 +68,5 @@ def _from_file(
     (rows, request), labels = encoder(table), read_labels(table[schema.target.column], schema.target)
     require_known_values(encoder.tally, schema, source.location)
     known = np.flatnonzero(~np.isnan(labels))
-    parts = partial(in_batches, rows.take(known), request[known], labels[known], places_per_batch(world.device))
+    parts = partial(in_batches, rows.take(known), request[known], labels[known], positions_per_batch(world.device))
     return lambda: (requests for _, requests in parts(world.rank, world.ranks)), len(labels) - len(known)

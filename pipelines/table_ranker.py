@@ -15,10 +15,10 @@ from ..data.settings import TextFormat
 from ..data.table.blocks import in_batches
 from ..data.table.encoder import TableEncoder, require_known_values
 from ..modules.base_model import mean_score
-from ..modules.model import places_per_batch
-from .building import table_collator
-from .exported import ExportManifest
-from .loading import load_exported
+from ..modules.model import positions_per_batch
+from .runs.building import table_collator
+from .serving.loading import load_exported
+from .serving.manifest import ExportManifest
 
 
 class TableRanker:
@@ -49,7 +49,7 @@ class TableRanker:
         scores = np.zeros(len(table))
         if not len(table):
             return scores
-        for places, requests in in_batches(*self._encoder(table), scores, places_per_batch(self._device)):
+        for places, requests in in_batches(*self._encoder(table), scores, positions_per_batch(self._device)):
             batch = self._collator(requests).map(lambda tensor: tensor.to(self._device))
             with torch.inference_mode():
                 mean = mean_score(self._models, batch, adapter)[batch.mask].double()

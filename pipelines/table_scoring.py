@@ -11,8 +11,8 @@ from ..data.errors import TrainingFailed
 from ..data.statistics import auc
 from ..data.table.schema import Schema
 from ..modules.metrics import METRICS, rankable, request_metrics
-from .results import Z95, Estimate
-from .world import World
+from .evaluation.results import Z95, Estimate
+from .runtime.world import World
 
 
 class Measured(NamedTuple):

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from ..data.assignment import RESERVED_OWN_ROWS
-from ..data.fields import ITEM
+from ..data.schema import ITEM
 from ..slurm.environment import is_first_process
 from ..slurm.jobs import current_job, record_job
 from ..slurm.signals import Interrupted, deferring_signals
-from .launch import check_devices, launch
-from .lock import locked
-from .progress import damage, list_checkpoints
-from .run import SLURM_FOLDER, Run
-from .run_planning import plan_run
+from .runs.planning import plan_run
+from .runs.progress import damage, list_checkpoints
+from .runs.run import SLURM_FOLDER, Run
+from .runtime.launch import check_devices, launch
+from .runtime.lock import locked
 from .settings import Settings, Stage, Watch
 
 

@@ -7,7 +7,7 @@ from helpers import prepared, small
 from table_helpers import table_of
 
 from quorank.data.synthetic import write_synthetic_log, write_synthetic_table
-from quorank.pipelines.export import export
+from quorank.pipelines.serving.export import export
 from quorank.pipelines.train import train
 
 torch.set_num_threads(1)

@@ -11,11 +11,11 @@ import pyarrow.parquet as pq
 import torch
 
 from quorank.data.dataset import Dataset
-from quorank.data.prepare.log import prepare
+from quorank.data.prepare.log.preparation import prepare
 from quorank.data.prepare.settings import PrepareSettings
-from quorank.pipelines.checkpoints import read_state
-from quorank.pipelines.history import read_history
-from quorank.pipelines.progress import list_checkpoints
+from quorank.pipelines.runs.checkpoints import read_state
+from quorank.pipelines.runs.history import read_history
+from quorank.pipelines.runs.progress import list_checkpoints
 from quorank.pipelines.settings import settings_from
 
 QUORANK = [sys.executable, "-m", "quorank.pipelines"]

@@ -5,11 +5,11 @@ import errno
 import torch
 
 from quorank.data.errors import TrainingFailed
-from quorank.pipelines import checkpoints
-from quorank.pipelines.building import build_model
-from quorank.pipelines.evaluation import evaluate_on_ranks
-from quorank.pipelines.progress import Progress
-from quorank.pipelines.run import Run
+from quorank.pipelines.evaluation.on_ranks import evaluate_on_ranks
+from quorank.pipelines.runs import checkpoints
+from quorank.pipelines.runs.building import build_model
+from quorank.pipelines.runs.progress import Progress
+from quorank.pipelines.runs.run import Run
 from quorank.pipelines.training.module import StageModule
 from quorank.pipelines.training.stages import train_stages
 

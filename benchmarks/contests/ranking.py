@@ -11,8 +11,8 @@ import torch
 from plain import Plain
 from torch import Tensor
 
-from quorank.pipelines.export import export
 from quorank.pipelines.ranker import Ranker
+from quorank.pipelines.serving.export import export
 from quorank.pipelines.train import train
 
 from .bench import LARGE, Bench, Row, quorank, ratio, spread

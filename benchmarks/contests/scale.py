@@ -17,16 +17,16 @@ from quorank.data.assignment import RowMap
 from quorank.data.batch import Batch
 from quorank.data.catalogue import Catalogue
 from quorank.data.collate import Collator
-from quorank.data.fields import ITEM, Field
 from quorank.data.jagged import Jagged
 from quorank.data.requests import Requests
+from quorank.data.schema import ITEM, Field
 from quorank.data.synthetic import write_synthetic_log
 from quorank.modules.embeddings.layout import Demand, plan_layouts
 from quorank.modules.embeddings.tables import ReplicatedTables, Tables
 from quorank.modules.model import RankingModel, summed_loss
-from quorank.pipelines.launch import launch
+from quorank.pipelines.runtime.launch import launch
+from quorank.pipelines.runtime.world import World
 from quorank.pipelines.settings import Settings
-from quorank.pipelines.world import World
 
 from .bench import REPEATS, Bench, Row, command_line, judged, spread
 

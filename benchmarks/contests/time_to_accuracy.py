@@ -14,10 +14,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from quorank.data.fields import split_cells
 from quorank.data.hashing import key_of
-from quorank.pipelines.evaluate import evaluate
-from quorank.pipelines.history import read_history
+from quorank.data.io.cells import split_cells
+from quorank.pipelines.evaluation.evaluate import evaluate
+from quorank.pipelines.runs.history import read_history
 from quorank.pipelines.train import train
 
 from .bench import LARGE, SMALL, Bench, Row, judged, quorank

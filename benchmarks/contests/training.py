@@ -11,17 +11,17 @@ import torch
 from plain import Plain
 from torch.nn import functional
 
-from quorank.data.blocks import EventOrder
-from quorank.data.pools import Pools
-from quorank.data.sampler import Sampler
-from quorank.data.stream import training_stream
-from quorank.pipelines.building import add_adapter, build_model
-from quorank.pipelines.history import read_history
-from quorank.pipelines.run import Run
+from quorank.data.loading.blocks import EventOrder
+from quorank.data.loading.pools import Pools
+from quorank.data.loading.sampler import Sampler
+from quorank.data.loading.stream import training_stream
+from quorank.pipelines.runs.building import add_adapter, build_model
+from quorank.pipelines.runs.history import read_history
+from quorank.pipelines.runs.run import Run
+from quorank.pipelines.runtime.world import joined
 from quorank.pipelines.scoring import validate
 from quorank.pipelines.train import train
 from quorank.pipelines.training.feed import Feed
-from quorank.pipelines.world import joined
 from quorank.slurm.environment import Place
 
 from .bench import LARGE, REPEATS, SMALL, Bench, Row, judged, quorank, ratio, spread

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from ..blocks import order_of
 from ..jagged import Jagged, ranges
+from ..loading.blocks import order_of
+from ..loading.sampler import PADDING
 from ..requests import Requests
-from ..sampler import PADDING
 from .rows import Rows
 
 

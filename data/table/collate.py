@@ -7,10 +7,10 @@ import torch
 
 from ..assignment import RowMap
 from ..batch import Batch, Lookup
-from ..collate import Hiding
+from ..collate import IdDropout
 from ..hashing import distinct
+from ..loading.sampler import PADDING
 from ..requests import Requests
-from ..sampler import PADDING
 from .schema import Schema
 
 
@@ -22,7 +22,7 @@ class TableCollator:
     members: dict[str, tuple[int, ...]]
     """By field, the places of its features in the schema."""
 
-    def __call__(self, requests: Requests, shared: bool = False, hiding: Hiding | None = None) -> Batch:
+    def __call__(self, requests: Requests, shared: bool = False, hiding: IdDropout | None = None) -> Batch:
         rows, mask = requests.rows, requests.candidates != PADDING
         assert rows is not None
         singles, lookups, bags, rarity = rows.ids.shape[1], {}, {}, {}
@@ -55,7 +55,7 @@ class TableCollator:
             rarity=rarity,
         )
 
-    def _hide(self, indices: np.ndarray, unknown: np.ndarray, hiding: Hiding | None) -> np.ndarray:
+    def _hide(self, indices: np.ndarray, unknown: np.ndarray, hiding: IdDropout | None) -> np.ndarray:
         if hiding is None or not hiding.rare:
             return indices
         return np.where(hiding.hides(indices, self.counts), unknown, indices)

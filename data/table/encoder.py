@@ -12,16 +12,16 @@ import pyarrow as pa
 from ..catalogue import FOLDER, mapped
 from ..encoding import ENOUGH_TO_JUDGE
 from ..errors import QuorankError
+from ..features.buckets import normalised
+from ..features.columns import MISSING, keys_of, named_like_an_id, read_labels, read_values
+from ..features.transformer import Transformer
 from ..hashing import numbered
+from ..io.source import Source
 from ..jagged import Jagged
 from ..settings import TextFormat
-from ..source import Source
-from .buckets import normalised
-from .computing import Computer
-from .features import Feature
+from ..transforms import Transform
 from .rows import Rows
 from .schema import CELL, Fitted, Schema
-from .values import MISSING, keys_of, named_like_an_id, read_labels, read_values
 
 KEYS = f"{CELL}.keys.npy"
 
@@ -34,7 +34,7 @@ def history_files(schema: Schema) -> dict[str, str]:
     return files | {schema.target.column: f"{CELL}.labels.npy"} if rates else files
 
 
-def numeric_sources(schema: Schema) -> dict[str, Feature]:
+def numeric_sources(schema: Schema) -> dict[str, Transform]:
     """One for each of a row's numbers."""
     return {f.feature.source: f.feature for f in schema.fitted if f.feature.buckets and not f.derived}
 
@@ -84,8 +84,10 @@ class TableEncoder:
             given = name in table.column_names
             return read_labels(table[name], schema.target) if given else np.full(len(table), np.nan)
 
-        computer = Computer(schema, column, history=self._history)
-        cells = [indices_of(computer.keys(f.feature), self._keys[f.first : f.first + f.size], f) for f in schema.fitted]
+        transformer = Transformer(schema, column, history=self._history)
+        cells = [
+            indices_of(transformer.keys(f.feature), self._keys[f.first : f.first + f.size], f) for f in schema.fitted
+        ]
         self.tally["rows"] += len(table)
         for fitted, indices in zip(schema.fitted, cells, strict=True):
             if not (fitted.derived or fitted.multi):
@@ -95,7 +97,9 @@ class TableEncoder:
             given = times[~np.isnan(column(schema.target.column))] if feature.statistic == "rate" else times
             starts, first_given = times - (feature.window or 0), np.nanmin(given, initial=np.inf)
             self.tally[f"unknown pasts of {feature.source}"] += int(((starts > since) & (starts < first_given)).sum())
-        numbers = [normalised(computer.numbers(f), schema.knots[name]) for name, f in numeric_sources(schema).items()]
+        numbers = [
+            normalised(transformer.numbers(f), schema.knots[name]) for name, f in numeric_sources(schema).items()
+        ]
         singles = [indices for indices in cells if not isinstance(indices, Jagged)]
         rows = Rows(
             _matrix(singles, len(table), np.int32), _matrix(numbers, len(table), np.float32), cells[len(singles) :]

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from ..errors import QuorankError, suggestion
-from .features import Feature, FeatureList
+from ..transforms import FeatureList, Transform
 
 Role = Literal["numeric", "categorical", "multi", "time", "id", "ignore"]
 Task = Literal["binary", "numeric"]
@@ -39,7 +39,7 @@ class Target(BaseModel, frozen=True):
 
 
 class Fitted(BaseModel, frozen=True):
-    feature: Feature
+    feature: Transform
     first: int
     """The index of its unknown value. Its values with training rows follow."""
     size: int
@@ -75,14 +75,14 @@ class Schema(BaseModel):
         return [column.name for column in self.columns if column.role in roles]
 
     @property
-    def column_features(self) -> list[Feature]:
+    def column_features(self) -> list[Transform]:
         """What the model gets without any search."""
         dates = [column.name for column in self.columns if column.dates]
         return [
-            *(Feature(column=name) for name in self.named("categorical", "multi")),
-            *(Feature(column=name, buckets=COLUMN_BUCKETS) for name in self.named("numeric")),
-            *(Feature(column=name, part=part) for name in dates for part in ("hour", "weekday")),
-            *(Feature(column=name, buckets=COLUMN_BUCKETS) for name in self.named("time") if name != self.time),
+            *(Transform(column=name) for name in self.named("categorical", "multi")),
+            *(Transform(column=name, buckets=COLUMN_BUCKETS) for name in self.named("numeric")),
+            *(Transform(column=name, part=part) for name in dates for part in ("hour", "weekday")),
+            *(Transform(column=name, buckets=COLUMN_BUCKETS) for name in self.named("time") if name != self.time),
         ]
 
     @property
@@ -91,10 +91,10 @@ class Schema(BaseModel):
         return self.listed.l2 or 3.0
 
     @property
-    def temporal(self) -> list[Feature]:
+    def temporal(self) -> list[Transform]:
         return [leaf for feature in self.listed.features for leaf in feature.leaves() if leaf.statistic]
 
-    def check(self, feature: Feature) -> None:
+    def check(self, feature: Transform) -> None:
         def require(name: str | None, *roles: Role) -> None:
             if name and (role := self.column(name).role) not in roles:
                 raise QuorankError(f"feature {feature.name}: column {name!r} is {role}, not {' or '.join(roles)}")

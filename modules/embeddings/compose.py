@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..ops import take, take_product
+from ..ops.fused import take, take_product
 from .layout import PATH_WIDTH, FieldLayout
 
 

@@ -9,8 +9,8 @@ from pydantic import BaseModel
 
 from ...data.assignment import RESERVED_OWN_ROWS
 from ...data.errors import QuorankError, suggestion
-from ...data.fields import ITEM
 from ...data.partition import Partition
+from ...data.schema import ITEM
 from ..settings import Combine, EmbeddingSettings, TableSettings
 
 PATH_WIDTH = 4

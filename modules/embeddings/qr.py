@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...data.partition import Partition
-from ..ops import adagrad_step, distinct_rows, take_product
+from ..ops.fused import adagrad_step, distinct_rows, take_product
 from ..settings import EmbeddingSettings
 from .compose import Composer, pool
 from .layout import Demand, FieldLayout, plan_layouts

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...data.hashing import key_of
-from ..ops import adagrad_step
+from ..ops.fused import adagrad_step
 from .layout import Table
 
 _INIT_ROWS = 4096

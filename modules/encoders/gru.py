@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...data.jagged import ranges
-from ..ops import arrays, eager_on_cpu, take
+from ..ops.fused import arrays, eager_on_cpu, take
 from .base import History
 
 _kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract", "nsz"})

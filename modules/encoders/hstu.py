@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..ops import Dropout, take
+from ..ops.fused import Dropout, take
 from ..settings import ModelSettings
 from .base import CausalEncoder, History
 from .sasrec import split_heads

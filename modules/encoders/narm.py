@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ..ops import Dropout
+from ..ops.fused import Dropout
 from ..settings import ModelSettings
 from .base import CausalEncoder, History
 from .gru import GRU

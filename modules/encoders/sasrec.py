@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..ops import Dropout
+from ..ops.fused import Dropout
 from ..settings import ModelSettings
 from .base import CausalEncoder, History
 

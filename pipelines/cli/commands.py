@@ -30,8 +30,8 @@ def demo(command: Namespace) -> None:
 
 def prepare(command: Namespace) -> None:
     from ...data.dataset import DataManifest
-    from ...data.prepare.log import prepare
-    from ..planning import plan
+    from ...data.prepare.log.preparation import prepare
+    from ..runs.capacity import plan
 
     report = prepare(command.log, command.out, options_of(PrepareSettings, command))
     if schema := DataManifest.read(command.out).table:
@@ -87,8 +87,8 @@ def tune(command: Namespace) -> None:
 
 
 def evaluate(command: Namespace) -> None:
-    from ..evaluate import evaluate
-    from ..run import run_folder
+    from ..evaluation.evaluate import evaluate
+    from ..runs.run import run_folder
 
     text = options_of(TextFormat, command)
     result = evaluate(command.run, command.requests, command.devices, command.split, command.report, text)
@@ -100,7 +100,7 @@ def evaluate(command: Namespace) -> None:
 
 
 def export(command: Namespace) -> None:
-    from ..export import export
+    from ..serving.export import export
 
     print(f"Exported {export(command.run, command.out, command.onnx)}")
 
@@ -119,13 +119,13 @@ def rank(command: Namespace) -> None:
 
 
 def plan(command: Namespace) -> None:
-    from ..planning import plan
+    from ..runs.capacity import plan
 
     display.plan(plan(command.data, options_of(Cluster, command), training_settings(command)))
 
 
 def submit(command: Namespace) -> None:
-    from ..submit import submit
+    from .submit import submit
 
     path = command.profile or os.environ.get("QUORANK_PROFILE")
     profile = read_profile(path) if path else {}
@@ -139,7 +139,7 @@ def submit(command: Namespace) -> None:
 
 
 def status(command: Namespace) -> None:
-    from ..status import status
+    from ..runs.status import status
 
     result = status(command.run)
     if command.json:

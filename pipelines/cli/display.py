@@ -10,14 +10,14 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ...data.table.features import LIST_FILE, FeatureList
-from ..results import GAIN, NO_HISTORY, Evaluation, title_of
+from ...data.transforms import LIST_FILE, FeatureList
+from ..evaluation.results import GAIN, NO_HISTORY, Evaluation, title_of
 
 if TYPE_CHECKING:
     from ...data.dataset import Report
     from ...data.table.schema import Schema
-    from ..planning import Plan
-    from ..status import Status
+    from ..runs.capacity import Plan
+    from ..runs.status import Status
     from ..tuning.outcome import Outcome
 
 
@@ -40,7 +40,7 @@ def _dropped(report: Report) -> str:
 
 
 def data_report(report: Report, folder: Path, sizes: Plan) -> None:
-    from ..planning import size_text
+    from ..runs.capacity import size_text
 
     qr, full = (size_text(footprint.device_bytes) for footprint in (sizes.configured, sizes.full))
     counts = report.requests | {"train": report.requests["logged"] or report.requests["train"]}
@@ -125,7 +125,7 @@ def study(result: Outcome, folder: Path) -> None:
 
 
 def plan(result: Plan) -> None:
-    from ..planning import size_text
+    from ..runs.capacity import size_text
 
     for title, footprint in (("As configured", result.configured), ("Without QR", result.full)):
         print(f"{title}, on {result.ranks} devices:")

@@ -1,20 +1,16 @@
-"""The entry point, and what becomes of each kind of failure."""
+"""The entry point of the command line."""
 
 import io
 import os
 import sys
 import time
-import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import cast
 
-from ...data.errors import QuorankError, TrainingFailed
-from ...slurm.signals import Interrupted, deferring_signals
-from ..processes import exit_now
-
-FAILED, USER_ERROR, RESUMABLE = 1, 2, 75
-_WRONG_PATH = (PermissionError, FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError)
+from ...slurm.signals import deferring_signals
+from ..runtime.exit_status import status_of
+from ..runtime.processes import exit_now
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -31,21 +27,6 @@ def run(arguments: Sequence[str]) -> int:
             return getattr(commands, command.command)(command)
 
     return status_of(work)
-
-
-def status_of(work: Callable[[], int | None]) -> int:
-    try:
-        return work() or 0
-    except (QuorankError, TrainingFailed, Interrupted, OSError) as error:
-        print(f"quorank: {error}", file=sys.stderr)
-        if isinstance(error, Interrupted):
-            return RESUMABLE
-        return USER_ERROR if isinstance(error, (QuorankError, *_WRONG_PATH)) else FAILED
-    except Exception:
-        traceback.print_exc()
-        return FAILED
-    except KeyboardInterrupt:
-        return 130
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from ...data.errors import QuorankError, suggestion
 from ...data.prepare.settings import PrepareSettings
 from ...data.settings import TextFormat
-from ...data.table.features import KINDS, RECENT_RATES
+from ...data.transforms import KINDS, RECENT_RATES
 from ...slurm.settings import Resources
 from ..settings import Cluster, Settings, checked, describe, load_settings
 from ..tuning.settings import SearchSettings

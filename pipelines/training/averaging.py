@@ -5,14 +5,13 @@ from pathlib import Path
 
 from ...modules.base_model import Model
 from ...modules.embeddings.tables import held_rows
-from ..building import loaded_model
-from ..checkpoints import load
-from ..progress import StageProgress, checkpoint_name
-from ..results import headline
-from ..run import Run
+from ..runs.building import loaded_model
+from ..runs.checkpoints import load
+from ..runs.progress import StageProgress, checkpoint_name, headline
+from ..runs.run import Run
+from ..runtime.world import World
 from ..scoring import validate
 from ..settings import Stage
-from ..world import World
 
 
 def load_mean(model: Model, checkpoints: Sequence[Path], world: World) -> None:

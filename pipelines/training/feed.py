@@ -8,16 +8,16 @@ from itertools import chain, pairwise
 import torch
 
 from ...data.batch import Batch
-from ...data.blocks import EventOrder
-from ...data.collate import Hiding
+from ...data.collate import IdDropout
 from ...data.hashing import key_of
-from ...data.pools import Pools
-from ...data.sampler import Sampler
-from ...data.stream import prefetch, stored_stream, training_stream
-from ..building import collator_of
-from ..run import Run
+from ...data.loading.blocks import EventOrder
+from ...data.loading.pools import Pools
+from ...data.loading.sampler import Sampler
+from ...data.loading.stream import prefetch, stored_stream, training_stream
+from ..runs.building import collator_of
+from ..runs.run import Run
+from ..runtime.world import World
 from ..settings import Stage
-from ..world import World
 
 
 @dataclass
@@ -50,7 +50,7 @@ class Feed:
 
     def make(self, step: int) -> Step:
         requests = self._stream.requests(step)
-        hiding = Hiding(key_of(self._seed, "hide", step), self._data.hide_rare, self._data.hide_history)
+        hiding = IdDropout(key_of(self._seed, "hide", step), self._data.hide_rare, self._data.hide_history)
         batch = self._collator(requests, self._shared, hiding)
         if self._world.device.type == "cuda":
             with torch.cuda.device(self._world.device):  # Or this thread would open a context on GPU 0.

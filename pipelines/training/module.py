@@ -8,11 +8,11 @@ from torch import Tensor
 
 from ...data.hashing import key_of
 from ...modules.base_model import Model
-from ..checkpoints import State
-from ..progress import StageProgress
-from ..run import Run
+from ..runs.checkpoints import State
+from ..runs.progress import StageProgress
+from ..runs.run import Run
+from ..runtime.world import World
 from ..settings import Stage
-from ..world import World
 from .feed import Step
 
 _MOST_STEPS_UNVALIDATED = 10_000

@@ -13,19 +13,18 @@ from ...modules.embeddings.placement import has_torchrec
 from ...modules.encoders.base import CausalEncoder
 from ...slurm.jobs import requeue_if_running
 from ...slurm.signals import wants_requeue
-from ..building import add_adapter, build_model, load_earlier_weights
-from ..callbacks.meter import Meter
-from ..callbacks.profiler import Profiler
-from ..callbacks.progress_bar import EpochBar
-from ..callbacks.supervisor import Supervisor
-from ..checkpoints import Checkpoints, load
-from ..planning import TablePlan, table_plans
-from ..progress import Progress, StageProgress
-from ..results import headline
-from ..run import Run
+from ..runs.building import add_adapter, build_model, load_earlier_weights
+from ..runs.capacity import TablePlan, table_plans
+from ..runs.checkpoints import Checkpoints, load
+from ..runs.progress import Progress, StageProgress, headline
+from ..runs.run import Run
+from ..runtime.world import World
 from ..settings import Stage, Watch
-from ..world import World
 from .averaging import combine_snapshots
+from .callbacks.meter import Meter
+from .callbacks.profiler import Profiler
+from .callbacks.progress_bar import EpochBar
+from .callbacks.supervisor import Supervisor
 from .feed import Feed
 from .module import StageModule
 from .strategy import TorchRecStrategy

@@ -7,7 +7,7 @@ from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 from torch.nn.parallel import DistributedDataParallel
 
-from ..world import World
+from ..runtime.world import World
 
 
 class _StartedRanks(LightningEnvironment):

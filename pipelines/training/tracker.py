@@ -12,8 +12,8 @@ from typing import Any
 
 from ...data.folders import write_text
 from ...slurm.environment import job_ids
-from ..history import HISTORY, read_history
-from ..run import Run
+from ..runs.history import HISTORY, read_history
+from ..runs.run import Run
 
 _ONLINE_TIMEOUT = 30
 _FINISH_TIMEOUT = 20

@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 from ...slurm.signals import deferring_signals
-from ..cli.main import status_of
-from ..processes import begin_as_child, exit_now
+from ..runtime.exit_status import status_of
+from ..runtime.processes import begin_as_child, exit_now
 
 
 def main(folder: Path, started: float, threads: int) -> None:

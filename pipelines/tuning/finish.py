@@ -16,9 +16,9 @@ from matplotlib.figure import Figure
 from optuna.trial import FrozenTrial, TrialState
 
 from ...data.folders import write_text
-from ..evaluate import evaluate
-from ..pages import PLOT_STYLE, page, svg, table
-from ..run import STUDY_RUN, Run
+from ..evaluation.evaluate import evaluate
+from ..evaluation.pages import PLOT_STYLE, page, svg, table
+from ..runs.run import STUDY_RUN, Run
 from .ledger import Ledger, winners
 from .outcome import Outcome
 from .study import Clock, StudyManifest

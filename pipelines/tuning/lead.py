@@ -6,12 +6,12 @@ import numpy as np
 
 from ...modules.base_model import mean_score
 from ...modules.metrics import rankable
-from ..building import best_models
-from ..results import Estimate
-from ..run import Run
+from ..evaluation.results import Estimate
+from ..runs.building import best_models
+from ..runs.run import Run
+from ..runtime.world import World
 from ..scoring import batched, evaluating, held_out, held_out_batch_size, metrics_of
 from ..table_scoring import Measured, mean_of, measure
-from ..world import World
 
 
 def lead_of(world: World, challenger: Path, rival: Path) -> Estimate:

@@ -17,8 +17,8 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from ...data.hashing import key_of
-from ..lock import lock_holder, locked, taking_turns
-from ..results import Estimate
+from ..evaluation.results import Estimate
+from ..runtime.lock import file_lock, lock_holder, locked
 from ..settings import Stage
 from .curve import CurvePruner, curve_of, likely_end
 from .local import Tried, propose
@@ -95,7 +95,7 @@ class Ledger:
                 n: v for n, v in self.space.items() if n not in ("table.model", "table.operations", "table.dim")
             }
         journal = folder / "journal.log"
-        with taking_turns(folder / TURN):
+        with file_lock(folder / TURN):
             self._storage = JournalStorage(JournalFileBackend(str(journal), _JournalLock(journal)))  # pyright: ignore[reportArgumentType]
             self.study = optuna.create_study(
                 storage=self._storage,
@@ -128,7 +128,7 @@ class Ledger:
         return next((trial for trial in self.trials(TrialState.COMPLETE) if trial.user_attrs.get("defaults")), None)
 
     def settle(self, winner: FrozenTrial, lead: Estimate) -> None:
-        with taking_turns(self.folder / TURN):
+        with file_lock(self.folder / TURN):
             self.study.set_user_attr("lead", lead.model_dump())
             self.study.set_user_attr("winner", winner.number)
             self._free_disk()
@@ -202,7 +202,7 @@ class Ledger:
     def next_trial(self) -> Iterator[tuple[optuna.Trial, dict[str, Any]] | None]:
         """Take over a dead worker's trial, or begin a new one. Yields it with its settings, or None if none is left."""
         with ExitStack() as held:
-            with taking_turns(self.folder / TURN):
+            with file_lock(self.folder / TURN):
                 if not self.closed() and (trial := self._orphan() or self._new()):
                     held.enter_context(locked(self.folder_of(trial.number)))
                     values = self._values(trial)
@@ -231,7 +231,7 @@ class Ledger:
             self.study.tell(trial, value, state)
 
     def record(self, trial: optuna.Trial, state: TrialState, value: float | None, facts: Mapping[str, Any]) -> None:
-        with taking_turns(self.folder / TURN):
+        with file_lock(self.folder / TURN):
             self._tell(trial, state, value, facts)
             self._free_disk()
 
@@ -251,7 +251,7 @@ class Ledger:
 
     def close(self, late: bool) -> bool:
         """End the stage, unless a trial is at work. A dead worker's trial is given up only when it is too `late`."""
-        with taking_turns(self.folder / TURN):
+        with file_lock(self.folder / TURN):
             if self.busy() or (self.trials(TrialState.RUNNING) and not late):
                 return False
             for frozen in self.trials(TrialState.RUNNING):

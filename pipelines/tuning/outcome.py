@@ -3,8 +3,8 @@
 from typing import Any
 
 from ...data.folders import Manifest
-from ..results import Estimate, Evaluation
-from ..run import STUDY_OUTCOME
+from ..evaluation.results import Estimate, Evaluation
+from ..runs.run import STUDY_OUTCOME
 
 
 class Outcome(Manifest):

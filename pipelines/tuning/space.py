@@ -10,7 +10,7 @@ from pydantic import Field, ValidationError, model_validator
 
 from ...data.errors import QuorankError
 from ...data.settings import Section, read_yaml
-from ..run import Run
+from ..runs.run import Run
 from ..settings import settings_from, values_of
 
 _GRID_POINTS = 3

@@ -10,9 +10,9 @@ from typing import Any
 
 from ...data.errors import QuorankError
 from ...data.folders import Manifest, write_text
-from ..launch import MAX_LOCAL_RANKS
-from ..run import SLURM_FOLDER, STUDY_FILE
-from ..run_planning import plan_run
+from ..runs.planning import plan_run
+from ..runs.run import SLURM_FOLDER, STUDY_FILE
+from ..runtime.launch import MAX_LOCAL_RANKS
 from ..settings import OPERATIONAL, Settings, values_of
 from .settings import SearchSettings
 from .space import Space, inside, resolved, space_for

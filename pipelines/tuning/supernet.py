@@ -8,12 +8,12 @@ import torch
 
 from ...modules.settings import Operation
 from ...modules.table_model import Structure, TableModel
-from ..building import loaded_model
-from ..results import headline
-from ..run import Run
+from ..runs.building import loaded_model
+from ..runs.progress import headline
+from ..runs.run import Run
+from ..runtime.world import World
 from ..scoring import batched, evaluating, held_out
 from ..table_scoring import measure
-from ..world import World
 
 _ROWS = 20_000
 _PRICE = 1e-5

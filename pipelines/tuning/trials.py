@@ -13,10 +13,9 @@ from optuna.trial import TrialState
 
 from ...data.errors import QuorankError, TrainingFailed
 from ...data.hashing import key_of
-from ..history import read_history
-from ..progress import latest_progress
-from ..results import headline
-from ..run import Run
+from ..runs.history import read_history
+from ..runs.progress import headline, latest_progress
+from ..runs.run import Run
 from ..settings import Stage, Watch, settings_from
 from ..train import train
 from ..training import stages  # noqa: F401  # Its import takes seconds, which are no part of a trial's time.

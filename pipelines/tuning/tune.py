@@ -10,9 +10,9 @@ from pathlib import Path
 
 from ...data.errors import QuorankError, TrainingFailed
 from ...slurm.signals import Interrupted, deferring_signals, received_signals
-from ..cli.main import RESUMABLE, USER_ERROR
-from ..lock import taking_turns
-from ..processes import start_child
+from ..runtime.exit_status import RESUMABLE, USER_ERROR
+from ..runtime.lock import file_lock
+from ..runtime.processes import start_child
 from ..settings import Settings
 from .outcome import LeftToAnother, Outcome
 from .settings import SearchSettings
@@ -41,7 +41,7 @@ def tune(
         manifest = plan_study(data, folder, budget, search or SearchSettings(), settings or Settings(), workers)
         if not (folder / Outcome.FILE).exists():
             folder.mkdir(parents=True, exist_ok=True)
-            with taking_turns(folder / TURN):
+            with file_lock(folder / TURN):
                 manifest.write(folder)
             if workers == 0:
                 from .worker import work

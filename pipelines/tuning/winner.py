@@ -9,11 +9,11 @@ from typing import Any
 
 from ...data.dataset import Dataset
 from ...data.folders import publishing, write_text
-from ...data.prepare.log import prepare_fold
-from ...data.prepare.splitting import FINAL
+from ...data.prepare.log.preparation import prepare_fold
+from ...data.prepare.log.splitting import FINAL
 from ...slurm.signals import Interrupted
-from ..lock import taking_turns
-from ..run import STUDY_RUN, RunManifest
+from ..runs.run import STUDY_RUN, RunManifest
+from ..runtime.lock import file_lock
 from ..settings import OPERATIONAL
 from .ledger import Ledger, winners
 from .study import StudyManifest
@@ -47,7 +47,7 @@ class Winner:
 
     def prepare_data(self, wait: bool) -> None:
         """One worker does it early, since its time is hard to foresee."""
-        with taking_turns(self._data.with_name(".data"), wait) as ours, self._giving_up_on_errors():
+        with file_lock(self._data.with_name(".data"), wait) as ours, self._giving_up_on_errors():
             if ours and not self._data.exists():
                 prepare_fold(Dataset(self._manifest.data), self._data, FINAL)
         if self._data.exists():

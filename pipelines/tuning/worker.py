@@ -14,12 +14,12 @@ from optuna.trial import TrialState
 from ...data.dataset import Dataset
 from ...data.errors import QuorankError, TrainingFailed
 from ...data.folders import write_text
-from ...data.prepare.log import prepare_fold
+from ...data.prepare.log.preparation import prepare_fold
 from ...modules.settings import Operation
 from ...slurm.jobs import requeue_if_running
 from ...slurm.signals import Interrupted, deferring_signals, received_signals, wants_requeue
-from ..launch import launch
-from ..lock import taking_turns
+from ..runtime.launch import launch
+from ..runtime.lock import file_lock
 from ..settings import Stage, settings_from
 from .finish import finish
 from .ledger import Ledger
@@ -56,7 +56,7 @@ class _Worker:
         if (self.folder / Outcome.FILE).exists():
             return
         base = Ledger(self.folder, self.manifest, "base")
-        with taking_turns(self.folder / ".setup"):
+        with file_lock(self.folder / ".setup"):
             folds, structure = self._folds(), self._structure()
         self._stage(base, _BASE_SHARE if self.manifest.adapts else 1, folds, {"adapter.max_epochs": 0}, structure, None)
         if not (best := base.best()):
@@ -71,7 +71,7 @@ class _Worker:
         """One worker does it. The others stand by in case it dies, unless that would hold nodes of a cluster."""
         limit = self.deadline + _GRACE * self.manifest.budget
         while not (self.folder / Outcome.FILE).exists():
-            with taking_turns(self.folder / ".finish", wait=False) as ours:
+            with file_lock(self.folder / ".finish", wait=False) as ours:
                 if ours and not (self.folder / Outcome.FILE).exists():
                     self.winner.write(self.ledgers, lambda: limit - self.clock.elapsed())
                     finish(self.folder, self.manifest, self.ledgers, structure, self.clock)
@@ -134,7 +134,7 @@ class _Worker:
                 failures = failures + 1 if (cause := self._try(runner, ledger.stage)) else 0
             if failures == _MOST_FAILURES_IN_A_ROW:
                 raise TrainingFailed(f"{failures} trials in a row failed, the last with: {cause}")
-        with taking_turns(self.folder / ".setup"):
+        with file_lock(self.folder / ".setup"):
             self._settle(ledger)
 
     def _settle(self, ledger: Ledger) -> None:

@@ -1,0 +1,1 @@
+"""From columns to the indices and numbers that a model reads."""

@@ -1,0 +1,142 @@
+"""Read a user's column as an array: float64 with NaN, or 64-bit keys of its text."""
+
+import re
+from typing import Any
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numba import njit
+
+from ..errors import QuorankError
+from ..hashing import mix
+from ..io.cells import NO, YES, Cells, category_text, numbers_of, without_gaps
+from ..io.times import read_clock
+from ..jagged import Jagged
+from ..schema import Field
+from ..table.schema import Column, Target
+
+MISSING = np.uint64(0)
+"""The key of an empty cell."""
+
+
+def named_like_an_id(name: str) -> bool:
+    return bool(re.search(r"(?i:(^|[\W_])(id|uuid|guid))$|[a-z]I[dD]$", name))
+
+
+@njit(cache=True)
+def _hash_texts(content: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    keys = np.empty(len(offsets) - 1, np.uint64)
+    for row in range(len(keys)):
+        key = np.uint64(1)
+        for at in range(offsets[row], offsets[row + 1]):
+            key = mix(key, content[at])
+        keys[row] = key
+    return keys
+
+
+def keys_of(cells: Cells, name: str, exact: bool = False) -> np.ndarray:
+    """Letter case counts only in ids."""
+    try:
+        coded = pc.dictionary_encode(pa.chunked_array(cells).combine_chunks(), null_encoding="encode")
+    except pa.ArrowNotImplementedError as error:
+        raise QuorankError(f"column {name!r} has type {cells.type}; leave it out with --roles NAME:ignore") from error
+    text = category_text(coded.dictionary, f"column {name!r}")
+    if pa.types.is_floating(cells.type):
+        # A dataframe floats a column of long ids if one is missing, and Arrow would spell those with an exponent.
+        numbers = np.asarray(coded.dictionary.cast(pa.float64()))
+        whole = (np.floor(numbers) == numbers) & (abs(numbers) <= 2**53)
+        text = pc.if_else(whole, pa.array(np.where(whole, numbers, 0).astype(np.int64)).cast(text.type), text)
+    filled = (text if exact or named_like_an_id(name) else pc.utf8_lower(pc.utf8_normalize(text, "NFKC"))).fill_null("")
+    _, offsets, content = filled.buffers()
+    starts = np.frombuffer(offsets or bytes(8), np.int64, len(filled) + 1, 8 * filled.offset)
+    keys = _hash_texts(np.frombuffer(content or b"", np.uint8), starts)
+    return np.where(np.asarray(text.is_null()), MISSING, keys)[np.asarray(coded.indices)]
+
+
+def unit_since_1970(numbers: np.ndarray) -> float | None:
+    """How many of them make a second, if all are plausible dates."""
+    numbers = numbers[~np.isnan(numbers)]
+    return next((unit for unit in (1, 1e3, 1e6, 1e9) if (abs(numbers / unit - 2e9) < 1.7e9).all()), None)
+
+
+def read_times(
+    cells: Cells, name: str, time_format: str | None, known: Column | None, strict: bool = True
+) -> tuple[np.ndarray, Column]:
+    """Dates, and numbers that count from 1970 in any usual unit, become seconds.
+
+    Unless `strict`, the format is only the first thing to try, since a table's dates may be spelled in several ways.
+    """
+    if pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type):
+        cells = without_gaps(cells)
+    usual = known.reading if known else None if strict else time_format
+    with duckdb.connect() as db:
+        db.execute("SET TimeZone = 'UTC'")
+        db.register("cells", pa.table({"time": cells.cast(pa.float64()) if pa.types.is_null(cells.type) else cells}))
+        clock = read_clock(db, "cells", f"column {name!r}", time_format if strict else None, usual)
+        times = np.asarray(db.sql(f"SELECT ({clock.sql})::DOUBLE FROM cells").to_arrow_table()[0])
+    present = times[~np.isnan(times)]
+    unit = 1e6 if clock.dates else unit_since_1970(present)
+    if known and len(present) and (unit is None if known.dates else clock.dates):
+        raise QuorankError(f"column {name!r} must hold {'dates' if known.dates else 'numbers'}, as it did in training")
+    column = known or Column(name=name, role="time", dates=unit is not None, reading=clock.reading)
+    return times / (unit if unit and column.dates else 1), column
+
+
+def read_values(cells: Cells, column: Column, separator: str) -> Any:
+    """An array, or for a multi-valued column jagged keys with at least one in each row."""
+    match column.role:
+        case "numeric":
+            return numbers_of(cells, f"column {column.name!r}")
+        case "time":
+            return read_times(cells, column.name, None, column)[0]
+        case "multi":
+            field = Field(name="", owner="context", kind="multi", column=column.name, separator=separator)
+            tokens, lengths = field.tokens(cells)
+            keys = keys_of(tokens, column.name)
+            return Jagged.from_lengths(keys, lengths).keep(keys != MISSING).fill_empty(0)
+    return keys_of(cells, column.name)
+
+
+def _words(cells: Cells, name: str) -> Cells:
+    words = without_gaps(pc.utf8_lower(category_text(cells, f"column {name!r}")))
+    return pc.replace_substring_regex(words, r"^(-?\d+)[.,]0{1,2}$", r"\1")
+
+
+def infer_target(cells: Cells, name: str, positive: str | None) -> Target:
+    distinct = pc.unique(_words(pc.unique(cells), name)).drop_null()
+    words = sorted(distinct[:3].to_pylist())
+    if len(words) < 2:
+        raise QuorankError(
+            f"the label column {name!r} has {'one value' if words else 'no values'}, so nothing to learn"
+        )
+    if positive is not None:
+        if len(words) > 2 or (positive := positive.strip().lower()) not in words:
+            raise QuorankError(f"--positive must be one of two labels, but column {name!r} holds {', '.join(words)}")
+        return Target(column=name, task="binary", classes=(words[1 - words.index(positive)], positive))
+    found = set(distinct[:20].to_pylist())
+    if found <= {*YES, *NO} and found & {*YES} and not {"0", "-1"} <= found:
+        return Target(column=name, task="binary")
+    try:
+        numbers = numbers_of(distinct, f"the label column {name!r}")
+    except QuorankError as error:
+        if len(words) == 2:
+            raise QuorankError(f"the labels are {' and '.join(words)}; say which is wanted with --positive") from error
+        raise QuorankError(f"{error}; labels are numbers, or two classes") from error
+    if len(words) == 2:
+        return Target(column=name, task="binary", classes=tuple(distinct.take(numbers.argsort()).to_pylist()))
+    return Target(column=name, task="numeric")
+
+
+def read_labels(cells: Cells, target: Target) -> np.ndarray:
+    """NaN where there is none."""
+    if target.task == "numeric":
+        labels = numbers_of(cells, f"column {target.column!r}")
+        return np.where(np.isfinite(labels), labels, np.nan)
+    no, yes = ([word] for word in target.classes) if target.classes else (NO, YES)
+    words = _words(cells, target.column)
+    place = pc.index_in(words, pa.array([*no, *yes], pa.large_string()))
+    for word in words.filter(pc.and_(place.is_null(), words.is_valid()))[:1]:
+        raise QuorankError(f"column {target.column!r} holds {word.as_py()!r}; labels must be {no[0]} or {yes[0]}")
+    return np.asarray(pc.greater_equal(place, len(no)).cast(pa.float64()))

@@ -1,0 +1,1 @@
+"""Prepared blocks, read as any step's requests."""

@@ -1,0 +1,147 @@
+"""A block in memory, with its targets in one epoch's order."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..dataset import CONTEXT_PREFIX
+from ..jagged import Jagged, ranges
+from ..requests import Requests
+from ..settings import MAX_HISTORY
+from .sampler import PADDING, Sampler, Seen
+
+
+class Block(Protocol):
+    def requests(self, start: int, stop: int) -> Requests: ...
+
+
+def order_of(count: int, key: int | None) -> np.ndarray:
+    return np.arange(count) if key is None else np.random.default_rng(key).permutation(count)
+
+
+def _flat(lists: pa.ChunkedArray) -> Jagged:
+    return Jagged.from_arrow(pc.list_flatten(lists))
+
+
+def _context_of(table: pa.Table) -> dict[str, Jagged]:
+    return {n.removeprefix(CONTEXT_PREFIX): _flat(table[n]) for n in table.column_names if n.startswith(CONTEXT_PREFIX)}
+
+
+@dataclass(frozen=True)
+class EventOrder:
+    """Which training events are an epoch's targets, and how they share sequences."""
+
+    max_history: int
+    shared: bool = False
+    """Cut each user's events into windows, so that one causal pass scores all targets of a window."""
+    per_user: int | None = None
+    """Take a fresh sample of this many targets a user on average, recent ones more often. None takes all."""
+    share: float = 1.0
+    """Take only this share of a block's targets: those of its first users, who are a random sample."""
+
+    def lay_out(self, lengths: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return each target's row, and the start and end of its history. The target is the event at the end."""
+        targets = np.maximum(lengths - 1, 0)
+        targets = np.diff(np.minimum(targets.cumsum(), math.ceil(self.share * targets.sum())), prepend=0)
+        if self.shared:
+            return self._windows(targets, rng)
+        row, end = np.repeat(np.arange(len(lengths)), targets), ranges(np.ones_like(targets), targets)
+        chosen = np.arange(len(row))
+        if self.per_user is not None:
+            priority = rng.exponential(size=len(row)) * (lengths[row] - end) ** 2.0
+            chosen = np.argsort(priority, kind="stable")[: len(lengths) * self.per_user]
+        chosen = rng.permutation(chosen)
+        return row[chosen], np.maximum(end[chosen] - self.max_history, 0), end[chosen]
+
+    def _windows(self, targets: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        width = self.max_history
+        windows = -(-targets // width)
+        # The fewest windows that cover a user leave some slack; shifting the cuts by it varies the histories.
+        shift = rng.integers(0, windows * width - targets + 1)
+        row = np.repeat(np.arange(len(targets)), windows)
+        cut = ranges(np.zeros_like(windows), windows) * width - shift[row]
+        order = rng.permutation(len(row))
+        row, cut = row[order], cut[order]
+        start = np.maximum(cut, 0)
+        size = np.minimum(cut + width, targets[row]) - start
+        return np.repeat(row, size), np.repeat(start, size), ranges(start + 1, size)
+
+
+class EventBlock:
+    """Users' sequences. Each target is an event among freshly drawn negatives."""
+
+    def __init__(self, table: pa.Table, order: EventOrder, sampler: Sampler, key: int) -> None:
+        self._events = Jagged.from_arrow(table["items"])
+        self._users, self._context = np.asarray(table["user"]), _context_of(table)
+        self._seen = Seen(self._events)
+        self._row, self._start, self._end = order.lay_out(self._events.lengths, np.random.default_rng(key))
+        self._shared, self._sampler, self._key = order.shared, sampler, key
+
+    def requests(self, start: int, stop: int) -> Requests:
+        row, first, end = self._row[start:stop], self._start[start:stop], self._end[start:stop]
+        closes = np.ones(len(row), bool)
+        if self._shared:
+            closes[:-1] = (row[1:] != row[:-1]) | (first[1:] != first[:-1])
+        event = self._events.offsets[row] + end
+        draw = self._sampler.draw(self._seen, row, self._events.values[event], self._key, event)
+        return Requests(
+            sequences=self._events.slices(row[closes], first[closes], end[closes]),
+            sequence=np.cumsum(closes) - closes,
+            end=end - first,
+            user=self._users[row],
+            candidates=draw.candidates,
+            labels=draw.labels,
+            source=draw.source,
+            past_events=end,
+            context={name: cells.take(event) for name, cells in self._context.items()},
+            fallbacks=draw.fallbacks,
+        )
+
+
+class RequestBlock:
+    """Users' sequences with their first `count` stored requests, in file order or shuffled by `key`."""
+
+    def __init__(self, table: pa.Table, max_history: int, key: int | None = None, count: int | None = None) -> None:
+        self._events, ends = Jagged.from_arrow(table["items"]), Jagged.from_arrow(table["ends"])
+        self._row, self._end = ends.row_of_value, ends.values.astype(np.int64)
+        self._candidates, self._labels = _flat(table["candidates"]), _flat(table["labels"])
+        self._users, self._sources = np.asarray(table["user"]), Jagged.from_arrow(table["source"]).values
+        self._context, self._max_history = _context_of(table), max_history
+        self._order = order_of(len(self._end) if count is None else count, key)
+
+    def histories(self, start: int, stop: int, longest: int) -> Jagged:
+        chosen = self._order[start:stop]
+        return self._events.slices(self._row[chosen], np.maximum(self._end[chosen] - longest, 0), self._end[chosen])
+
+    def requests(self, start: int, stop: int) -> Requests:
+        chosen, histories = self._order[start:stop], self.histories(start, stop, self._max_history)
+        return Requests(
+            sequences=histories,
+            sequence=np.arange(len(chosen)),
+            end=histories.lengths,
+            user=self._users[self._row[chosen]],
+            candidates=self._candidates.take(chosen).padded(PADDING),
+            labels=self._labels.take(chosen).padded(0),
+            source=self._sources[chosen],
+            past_events=self._end[chosen],
+            context={name: cells.take(chosen) for name, cells in self._context.items()},
+        )
+
+
+@dataclass(frozen=True)
+class ResampledBlock:
+    """Stored requests, each with its first positive among another sampler's negatives."""
+
+    block: RequestBlock
+    sampler: Sampler
+    key: int
+
+    def requests(self, start: int, stop: int) -> Requests:
+        stored, rows = self.block.requests(start, stop), np.arange(stop - start)
+        seen = Seen(self.block.histories(start, stop, MAX_HISTORY))
+        draw = self.sampler.draw(seen, rows, stored.candidates[rows, stored.labels.argmax(1)], self.key, start + rows)
+        return replace(stored, candidates=draw.candidates, labels=draw.labels, source=draw.source)

@@ -1,0 +1,1 @@
+"""The preparation of an interaction log and its logged requests."""

@@ -1,0 +1,177 @@
+"""The user's files, checked before any work, and streamed under our own column names."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...dataset import Dataset
+from ...encoding import CANDIDATES, LABELS, SOURCE, binary_labels
+from ...errors import QuorankError
+from ...io.cells import category_text, split_cells
+from ...io.filters import RowFilter
+from ...io.source import Source
+from ...jagged import list_lengths
+from ...schema import Owner
+from ...transforms import FeatureList
+from ..settings import PrepareSettings
+from .attributes import Attribute, AttributeFile
+
+_DEFAULT_CATEGORY = "categories"
+_NEVER_INHERITED = {"items", "users", "requests", "append", "spill", "memory_limit", "features"}
+_FIXED = ("context", "category", "item_features", "user_features", "list_separator")
+
+
+class RowSource(Protocol):
+    """Rows with the columns user, item and time, and perhaps more."""
+
+    source: Source
+    columns: dict[str, str]
+    """The user's name for each of ours."""
+
+    def rename(self, batch: pa.RecordBatch, dropped: Counter[str]) -> pa.RecordBatch: ...
+
+
+def stream(rows: RowSource, dropped: Counter[str]) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """Yield how many rows were read, and what is left of them. The first batch is empty and gives the schema."""
+    names = list(rows.columns.values())
+    yield 0, rows.rename(pa.RecordBatch.from_pylist([], rows.source.schema(names)), dropped)
+    for batch in rows.source.batches(names):
+        yield len(batch), rows.rename(batch, dropped)
+
+
+class Events:
+    def __init__(self, location: str | Path, settings: PrepareSettings) -> None:
+        self.source = Source(location, [settings.user, settings.item, settings.time], settings)
+        self.columns = {
+            role: self.source.require(getattr(settings, role), f"--{role}") for role in ("user", "item", "time")
+        }
+        self._filter = RowFilter(settings.where, self.source)
+        self.columns |= {f"where{place}": column for place, column in enumerate(self._filter.columns)}
+
+    def rename(self, batch: pa.RecordBatch, dropped: Counter[str]) -> pa.RecordBatch:
+        batch = self._filter(batch, dropped)
+        return pa.record_batch(
+            {ours: batch[name] for ours, name in self.columns.items() if not ours.startswith("where")}
+        )
+
+
+class Impressions:
+    """Logged requests, as one row a candidate with the further columns label, source and group."""
+
+    def __init__(self, location: str, settings: PrepareSettings) -> None:
+        self._separator, self._as_lists, self._rows = settings.list_separator, settings.group is None, 0
+        self.source = source = Source(location, [settings.user, settings.time], settings, ())
+        self.columns = {role: source.require(getattr(settings, role), f"--{role}") for role in ("user", "time")}
+        if settings.group is None:
+            self.columns["item"] = source.require(CANDIDATES, "--group, if the file has one row per impression")
+        else:
+            self.columns |= {
+                "item": source.require(settings.item, "--item"),
+                "group": source.require(settings.group, "--group"),
+            }
+        self.columns["label"] = source.require(settings.label or (LABELS if self._as_lists else "label"), "--label")
+        if source.has(SOURCE):
+            self.columns[SOURCE] = source.require(SOURCE)
+
+    def rename(self, batch: pa.RecordBatch, dropped: Counter[str]) -> pa.RecordBatch:
+        columns = {ours: batch[name] for ours, name in self.columns.items()}
+        columns[SOURCE] = category_text(columns.get(SOURCE, pa.nulls(len(batch))), "column 'source'").fill_null(
+            "logged"
+        )
+        if self._as_lists:
+            items, labels = (split_cells(columns.pop(name), self._separator, name) for name in ("item", "label"))
+            sizes = list_lengths(items)
+            if (unequal := np.flatnonzero(sizes != list_lengths(labels))).size:
+                raise QuorankError(
+                    f"{self.source.location}: request {self._rows + unequal[0] + 1} "
+                    "does not have one label for each candidate"
+                )
+            dropped["a request with no candidates"] += int((sizes == 0).sum())
+            request = np.repeat(np.arange(len(batch)), sizes)
+            columns = {name: column.take(request) for name, column in columns.items()}
+            columns |= {"item": pc.list_flatten(items), "label": pc.list_flatten(labels), "group": self._rows + request}
+            self._rows += len(batch)
+        columns["label"] = binary_labels(columns["label"], f"{self.source.location}: column {self.columns['label']!r}")
+        return pa.record_batch(columns)
+
+
+class Inputs:
+    def __init__(self, log: str | Path | None, settings: PrepareSettings) -> None:
+        self.earlier = Dataset(settings.append) if settings.append else None
+        if self.earlier is not None:
+            self.earlier.check_files()
+            settings = settings.over(self.earlier.manifest.options, _FIXED)
+        elif log is None:
+            raise QuorankError("give a log to prepare, or prepared data to start from with --append")
+        self.settings = settings
+        self.logged = bool(settings.requests or (self.earlier and self.earlier.manifest.logged))
+        if not self.logged and (settings.group or settings.label):
+            raise QuorankError("--group needs --label for a wide table, or --requests for a log's logged requests")
+        if settings.split in ("random", "group") or settings.roles or settings.positive or settings.split_by:
+            raise QuorankError("--roles, --positive, --split-by and --split random or group need a table's --label")
+        self.listed = self.earlier.manifest.listed if self.earlier else FeatureList()
+        if settings.features:
+            if self.earlier:
+                raise QuorankError("--features cannot change with --append; prepare all the files afresh")
+            self.listed = FeatureList.read(settings.features)
+        self.events = None if log is None else Events(log, settings)
+        self.impressions = Impressions(settings.requests, settings) if settings.requests else None
+
+        self.context = [Attribute.parse("context", spec) for spec in settings.context]
+        if holder := self.impressions if self.logged else self.events:
+            holder.columns |= {f.name: holder.source.require(f.column, "--context") for f in self.context}
+        self.category = self._earlier_category()
+        self.files: dict[Owner, AttributeFile] = {}
+        self._open_attributes("item", settings.items)
+        self._open_attributes("user", settings.users)
+        if self.category is None and self.events and not self.earlier:
+            self._find_category(self.events.source, required=True)
+        self.category_in_log = self.category is not None and not (
+            "item" in self.files and self.category.name in (feature.name for feature in self.files["item"].features)
+        )
+        if self.category and self.category_in_log and self.events:
+            self.events.columns["category"] = self.events.source.require(self.category.column, "--category")
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What a later --append starts from. Locations are left out: they may hold credentials."""
+        options = self.settings.model_dump(mode="json", exclude=_NEVER_INHERITED | {"validation_from", "test_from"})
+        return options | {"split": "time"} if self.settings.validation_from else options
+
+    def _earlier_category(self) -> Attribute | None:
+        name = self.earlier and self.earlier.manifest.category
+        return Attribute.of(self.earlier.catalogue.fields[name]) if self.earlier and name else None
+
+    def _find_category(self, source: Source, required: bool) -> None:
+        name = self.settings.category or _DEFAULT_CATEGORY
+        if source.has(name) or (required and self.settings.category):
+            self.category = Attribute("item", source.require(name, "--category"), "multi")
+
+    def _open_attributes(self, owner: Owner, location: str | None) -> None:
+        settings = self.settings
+        stored = AttributeFile.stored(self.earlier, owner) if self.earlier else None
+        if location is None:
+            self.files |= {owner: stored} if stored else {}
+            return
+        key = getattr(settings, f"{owner}_key") or getattr(settings, owner)
+        source = Source(location, [key], settings, getattr(settings, f"{owner}_columns"))
+        key, specs = source.require(key, f"--{owner}-key"), getattr(settings, f"{owner}_features")
+        if stored is not None:
+            features = stored.features
+        elif specs is None:
+            features = [Attribute(owner, column, asked_for=False) for column in source.columns if column != key]
+        else:
+            features = [Attribute.parse(owner, spec) for spec in specs]
+            features = [replace(f, column=source.require(f.column, f"--{owner}-features")) for f in features]
+        if owner == "item" and stored is None and self.category is None:
+            in_log = self.events is not None and self.events.source.has(settings.category or _DEFAULT_CATEGORY)
+            self._find_category(source, required=not in_log)
+            if self.category is not None:
+                features = [self.category, *(f for f in features if f.column != self.category.column)]
+        self.files[owner] = AttributeFile.read(source, key, features, stored)

@@ -1,0 +1,230 @@
+"""`quorank prepare`: from an interaction log to a prepared data set."""
+
+import tempfile
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pyarrow.parquet as pq
+
+from ...catalogue import Catalogue
+from ...dataset import CLEAN_LOG, DataManifest, Dataset, Report, fingerprint_of
+from ...errors import QuorankError
+from ...folders import checksums, publishing, require_unused
+from ...io.times import read_cutoffs
+from ...jagged import Jagged
+from ...loading.pools import Pools
+from ...loading.sampler import Sampler
+from ...schema import ITEM, USER, Field, Owner
+from ...vocabulary import Vocabulary
+from ..settings import PrepareSettings
+from ..table.preparation import prepare_table, rewrite_table
+from .attributes import FieldMaker, by_index
+from .inputs import Inputs
+from .listed import add_listed
+from .splitting import FINAL, TRAIN, Splitter, block_size, whole_users
+from .staging import Staging, connect, parquet_view
+from .writing import SplitWriter
+
+_HELD_OUT_FROM = (0.8, 0.9)
+
+
+def is_table(settings: PrepareSettings) -> bool:
+    return bool(
+        Dataset(settings.append).manifest.table if settings.append else settings.label and not settings.requests
+    )
+
+
+def prepare(log: str | Path | None, out: str | Path, settings: PrepareSettings | None = None) -> Report:
+    """Prepare `log` into the new folder `out`, which appears only when it is complete.
+
+    With `settings.label` and no logged requests, `log` is a wide table.
+
+    `log` may be None with `settings.append`, to split earlier data another way or to add only requests.
+    """
+    out, settings = Path(out), settings or PrepareSettings()
+    require_unused(out)
+    if is_table(settings):
+        return prepare_table(log, out, settings, Dataset(settings.append) if settings.append else None)
+    return _prepare_log(Inputs(log, settings), out)
+
+
+def prepare_fold(data: Dataset, out: Path, fold: int) -> None:
+    """The same data, validated on another part of its training split, or for `FINAL` on none. Test rows stay so."""
+    if data.manifest.table:
+        with publishing(out) as draft:
+            rewrite_table(data, draft, fold=fold)
+    else:
+        _prepare_log(Inputs(None, PrepareSettings(append=data.folder)), out, fold)
+
+
+def _prepare_log(inputs: Inputs, out: Path, fold: int = 0) -> Report:
+    settings = inputs.settings
+    with publishing(out) as draft:
+        spill = settings.spill or draft.parent
+        spill.mkdir(parents=True, exist_ok=True)
+        try:
+            with (
+                tempfile.TemporaryDirectory(prefix=".quorank-spill-", dir=spill) as scratch,
+                connect(Path(scratch), settings.memory_limit) as db,
+            ):
+                return _Preparation(inputs, db, draft, fold).run()
+        except duckdb.ConversionException as error:
+            cause = str(error).splitlines()[0]
+            raise QuorankError(f"a column's type differs between the files; save it alike in all: {cause}") from error
+        except (duckdb.OutOfMemoryException, duckdb.IOException) as error:
+            cause = str(error).splitlines()[0]
+            raise QuorankError(f"{cause}; raise --memory-limit or give --spill a folder with more room") from error
+
+
+class _Preparation:
+    def __init__(self, inputs: Inputs, db: duckdb.DuckDBPyConnection, folder: Path, fold: int) -> None:
+        self.fold = fold
+        self.inputs, self.settings, self.db, self.folder = inputs, inputs.settings, db, folder
+        self.catalogue = Catalogue(folder, [])
+        self.earlier = inputs.earlier.catalogue if inputs.earlier else None
+        self.staging = Staging(db, inputs.earlier)
+        self.edges = dict(inputs.earlier.manifest.edges) if inputs.earlier else {}
+
+    def run(self) -> Report:
+        for table, rows in {"events": self.inputs.events, "impressions": self.inputs.impressions}.items():
+            if rows is not None:
+                self.staging.load(table, rows, self.settings.time_format)
+        tally = self._write_clean_log()
+        notes = self._add_attributes() + self._check_requests()
+        if tally.kept_training:
+            notes.append(
+                f"{tally.kept_training:,} rows are not held out, because the earlier data trained on or after them"
+            )
+        writer = self._write_splits()
+        report = Report(
+            rows_read=self.staging.rows_read,
+            dropped=dict(sorted((+self.staging.dropped).items())),
+            events=tally.events,
+            training_events=int(tally.item_counts.sum()),
+            users=tally.users,
+            items=len(tally.item_counts) - 1,
+            requests=writer.close(),
+            tied_share=tally.ties / tally.events,
+            repeat_share=tally.repeats / tally.events,
+            sampler_fallbacks=writer.fallbacks,
+            notes=notes,
+        )
+        if self.inputs.logged and not report.requests["logged"]:
+            raise QuorankError("no logged request with both a positive and a negative is left to train on")
+        files, fields = checksums(self.folder), list(self.catalogue.fields.values())
+        earlier = self.inputs.earlier
+        DataManifest(
+            fingerprint=fingerprint_of(files, [field.model_dump() for field in fields]),
+            files=files,
+            fields=fields,
+            category=self.inputs.category.name if self.inputs.category else None,
+            logged=self.inputs.logged,
+            dates=bool(self.staging.dates),
+            ancestors=[*earlier.manifest.ancestors, earlier.manifest.fingerprint] if earlier else [],
+            options=self.inputs.options,
+            sources=writer.sources,
+            most_candidates=writer.most_candidates,
+            report=report,
+            listed=self.inputs.listed,
+            edges=self.edges,
+        ).write(self.folder)
+        return report
+
+    def _number(self, owner: Owner) -> Vocabulary:
+        file = self.inputs.files.get(owner)
+        known = self.earlier.vocabulary(owner) if self.earlier else Vocabulary.empty()
+        return self.staging.number_ids(owner, known, file.table["id"] if file else None)
+
+    def _cutoffs(self) -> list[float] | None:
+        settings = self.settings
+        if cutoffs := read_cutoffs(settings.validation_from, settings.test_from, bool(self.staging.dates)):
+            if settings.split not in ("auto", "time") and "split" in settings.model_fields_set:
+                raise QuorankError("--validation-from and --test-from go only with --split time")
+            return cutoffs
+        if settings.split == "time" or (settings.split == "auto" and self.inputs.logged):
+            return self._fold_cutoffs() if self.fold > 0 else self.staging.time_quantiles(_HELD_OUT_FROM)
+        return [] if settings.split == "none" else None
+
+    def _fold_cutoffs(self) -> list[float]:
+        """An eighth of the earlier data's training targets, counted from their end."""
+        assert self.inputs.earlier
+        parquet_view(self.db, "unfolded", self.inputs.earlier.folder / CLEAN_LOG)
+        targets = f"FROM unfolded WHERE split = {TRAIN}" + " AND request IS NOT NULL" * self.inputs.logged
+        levels = [1 - self.fold / 8, 1 - (self.fold - 1) / 8]
+        return self.db.sql(f"SELECT quantile_disc(time, {levels}) {targets}").fetchall()[0][0]
+
+    def _write_clean_log(self) -> Splitter:
+        """Write the sorted, split rows, one row group a block, and add the id fields."""
+        staging, users, items = self.staging, self._number("user"), self._number("item")
+        staging.join()
+        item_counts, user_counts = (np.zeros(len(vocabulary.ids) + 1, np.int64) for vocabulary in (items, users))
+        splitter = Splitter(item_counts, user_counts, staging.dropped, self._cutoffs(), self.fold)
+        writer = None
+        for block in filter(len, map(splitter, whole_users(staging.sorted_rows(), block_size(staging.rows)))):
+            writer = writer or pq.ParquetWriter(
+                self.folder / CLEAN_LOG, block.schema, compression="zstd", use_dictionary=False, write_statistics=False
+            )
+            writer.write_table(block, row_group_size=len(block))
+        if writer is None or not splitter.events:
+            reasons = ", ".join(f"{count:,} with {reason}" for reason, count in (+staging.dropped).items())
+            raise QuorankError(f"the log has no usable rows: {reasons}")
+        writer.close()
+        if not item_counts.any():
+            raise QuorankError("every event is held out; split at a later time, or with --split last")
+        self.catalogue.add(Field(name=ITEM, owner="item", kind="id", column=self.settings.item), item_counts, items)
+        self.catalogue.add(Field(name=USER, owner="user", kind="id", column=self.settings.user), user_counts, users)
+        return splitter
+
+    def _add_attributes(self) -> list[str]:
+        inputs, counts = self.inputs, self.catalogue.counts(ITEM)
+        maker = FieldMaker(self.catalogue, self.settings.list_separator, self.earlier)
+        notes = [note for owner, file in inputs.files.items() for note in file.add_fields(maker, owner, self.folder)]
+        notes += add_listed(inputs.listed, inputs.files, maker, self.edges)
+        parquet_view(self.db, "clean", self.folder / CLEAN_LOG)
+        training = f"FROM clean WHERE split = {TRAIN}"
+        if inputs.category and inputs.category_in_log:
+            query = f"SELECT item, arg_max(category, (time, file_row_number)) AS value {training} GROUP BY item"
+            latest = self.db.sql(query).to_arrow_table()
+            notes.append(
+                maker.add(inputs.category, by_index(latest["value"], np.asarray(latest["item"]), len(counts)), counts)
+            )
+        training += " AND request = file_row_number" * inputs.logged
+        for feature in inputs.context:
+            seen = self.db.sql(
+                f'SELECT "{feature.name}" AS value, count(*) AS n {training} GROUP BY value'
+            ).to_arrow_table()
+            notes.append(maker.add(feature, seen["value"], np.asarray(seen["n"])))
+        return notes
+
+    def _check_requests(self) -> list[str]:
+        """Requests whose ids are spelled unlike the log's would train on empty histories and unknown items."""
+        if not self.inputs.logged:
+            return []
+        notes = []
+        for owner in (USER, ITEM):
+            ids = f'SELECT bool_or(request IS NULL) AS in_log FROM clean GROUP BY "{owner}" HAVING count(request) > 0'
+            shown, known = self.db.sql(f"SELECT count(*), count_if(in_log) FROM ({ids})").fetchall()[0]
+            if shown and not known:
+                raise QuorankError(f"no {owner} of the logged requests is in the log; are their ids spelled the same?")
+            notes.append(f"{known or 0:,} of the {shown:,} {owner}s in logged requests have events")
+        if span := self.staging.longest_request:
+            apart = f"{span / 1e6:,.0f} seconds" if self.staging.dates else f"{span:,} units of time"
+            notes.append(f"the rows of one request lie up to {apart} apart, and it counts as made at its first")
+        return notes
+
+    def _write_splits(self) -> SplitWriter:
+        counts, category = self.catalogue.counts(ITEM), self.inputs.category
+        none = Jagged.singles(np.zeros(len(counts), np.int32))
+        pools = Pools.build(counts, self.catalogue.cells(category.name, np.arange(len(counts))) if category else none)
+        pools.write(self.folder / "pools")
+        if self.fold == FINAL and self.inputs.earlier:  # The test requests must keep their negatives.
+            pools = Pools.read(self.inputs.earlier.folder / "pools")
+        writer = SplitWriter(
+            self.folder, Sampler(pools, self.settings.negatives), self.settings.seed, self.inputs.logged
+        )
+        with pq.ParquetFile(self.folder / CLEAN_LOG) as file:
+            for group in range(file.num_row_groups):
+                block = file.read_row_group(group)
+                writer.add(block, {f.name: self.catalogue.encode(f.name, block[f.name]) for f in self.inputs.context})
+        return writer

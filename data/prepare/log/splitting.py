@@ -1,0 +1,172 @@
+"""Cut sorted rows into blocks of whole users, drop what cannot be used, and mark what is held out."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from ...errors import QuorankError
+from ...hashing import uniforms
+from ...jagged import offsets_of
+
+TRAIN, VALIDATION, TEST, UNUSED = range(4)
+FINAL = -1
+"""The fold in which the validation rows train too."""
+EVENT = -1
+"""The request number of a row that is an event."""
+MAX_LOGGED_CANDIDATES = 10_000
+_MIN_BLOCKS = 128
+_BLOCK_EVENTS = (256, 65_536)
+
+
+def block_size(events: int) -> int:
+    """Small logs get small blocks, so that every rank has blocks of its own."""
+    return int(np.clip(events // _MIN_BLOCKS, *_BLOCK_EVENTS))
+
+
+def run_lengths(values: np.ndarray) -> np.ndarray:
+    """The lengths of the runs of equal, non-negative values."""
+    return np.diff(np.flatnonzero(np.diff(values, prepend=-1)), append=len(values))
+
+
+def request_column(block: pa.Table) -> np.ndarray:
+    logged = "request" in block.column_names
+    return np.asarray(block["request"].fill_null(EVENT)) if logged else np.full(len(block), EVENT)
+
+
+def whole_users(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.Table]:
+    """Each block ends with the user whose rows bring it to `size`."""
+    held: list[pa.RecordBatch] = []
+    room, closing_user = size, None
+    for batch in batches:
+        while len(batch):
+            users, full_at = np.asarray(batch["user"]), max(room - 1, 0)
+            if closing_user is None and full_at < len(users):
+                closing_user = users[full_at]
+            others = np.flatnonzero(users[full_at:] != closing_user)
+            cut = full_at + int(others[0]) if len(others) else len(users)
+            held.append(batch.slice(0, cut))
+            batch, room = batch.slice(cut), room - cut
+            if len(batch):
+                yield pa.Table.from_batches(held)
+                held, room, closing_user = [], size, None
+    if held:
+        yield pa.Table.from_batches(held)
+
+
+@dataclass
+class Splitter:
+    """Adds the column `split` to blocks, and tallies what it sees."""
+
+    item_counts: np.ndarray
+    user_counts: np.ndarray
+    dropped: Counter[str]
+    cutoffs: list[float] | None
+    """The times at which validation and test begin. None holds out each user's last two targets."""
+    fold: int = 0
+    """Validate this many targets earlier. All that follows is then never used. `FINAL` validates on nothing."""
+    rows: int = 0
+    events: int = 0
+    users: int = 0
+    ties: int = 0
+    repeats: int = 0
+    kept_training: int = 0
+
+    def __call__(self, block: pa.Table) -> pa.Table:
+        block = self._without_duplicates(block)
+        logged = "request" in block.column_names
+        if logged:
+            block = self._with_usable_requests(self._without_repeated_impressions(block))
+        user, item, time = (np.asarray(block[name]) for name in ("user", "item", "time"))
+        request = request_column(block)
+        event = request == EVENT
+        if self.fold == FINAL:
+            split = np.where(np.asarray(block["earlier_split"]) == TEST, TEST, TRAIN)
+        elif self.cutoffs is not None:
+            split = np.searchsorted(self.cutoffs, time, side="right")
+        else:
+            split = _last_two(user, request == self.rows + np.arange(len(block)) if logged else event, self.fold)
+        if self.fold:
+            block = block.drop_columns("earlier_split")
+        elif "earlier_split" in block.column_names:
+            # A run that starts from an earlier one must not be judged on what that one has learned.
+            trained, lengths = (
+                offsets_of(np.asarray(block["earlier_split"].fill_null(TEST)) == TRAIN),
+                run_lengths(user),
+            )
+            known = np.repeat(trained[offsets_of(lengths)[1:]], lengths) > trained[:-1]
+            self.kept_training += int(np.count_nonzero(split[known]))
+            split[known], block = TRAIN, block.drop_columns("earlier_split")
+
+        np.add.at(self.item_counts, item[event & (split == TRAIN)], 1)
+        np.add.at(self.user_counts, user[event & (split == TRAIN)], 1)
+        self.rows += len(block)
+        self.events += int(event.sum())
+        self.users += len(run_lengths(user))
+        self.ties += int(np.count_nonzero((np.diff(user[event]) == 0) & (np.diff(time[event]) == 0)))
+        return block.append_column("split", pa.array(split.astype(np.int8)))
+
+    def _without_duplicates(self, block: pa.Table) -> pa.Table:
+        """An event logged twice would put a held-out answer into its own history."""
+        events = np.flatnonzero(request_column(block) == EVENT)
+        pair = (np.asarray(block["user"]).astype(np.int64) << 32) + np.asarray(block["item"])
+        order = events[np.argsort(pair[events], kind="stable")]
+        again = np.diff(pair[order]) == 0
+        duplicate = order[1:][again & (np.diff(np.asarray(block["time"])[order]) == 0)]
+        self.dropped["the user, item and time of an earlier row"] += len(duplicate)
+        self.repeats += int(again.sum()) - len(duplicate)
+        return block.take(np.delete(np.arange(len(block)), duplicate)) if len(duplicate) else block
+
+    def _without_repeated_impressions(self, block: pa.Table) -> pa.Table:
+        """Keep one row for each item of a request, a positive one if there is any, and one copy of each request."""
+        request, item = request_column(block), np.asarray(block["item"])
+        label, shown = np.asarray(block["label"].fill_null(0)), np.flatnonzero(request != EVENT)
+        shown = shown[np.lexsort((-label[shown], item[shown], request[shown]))]
+        again = (np.diff(request[shown], prepend=EVENT) == 0) & (np.diff(item[shown], prepend=0) == 0)
+        merged, shown = shown[again], shown[~again]
+
+        sizes = run_lengths(request[shown])
+        starts = offsets_of(sizes)[:-1]
+        content = np.add.reduceat(uniforms(0, 2 * item[shown].astype(np.int64) + label[shown]), starts)
+        keys = np.rec.fromarrays([*(np.asarray(block[name])[shown[starts]] for name in ("user", "time")), content])
+        copied = np.ones(len(sizes), bool)
+        copied[np.unique(keys, return_index=True)[1]] = False
+        copies = shown[np.repeat(copied, sizes)]
+        self.dropped["an item that its request already has"] += len(merged)
+        self.dropped["a copy of an earlier request"] += len(copies)
+        return block.take(np.delete(np.arange(len(block)), np.concatenate([merged, copies])))
+
+    def _with_usable_requests(self, block: pa.Table) -> pa.Table:
+        """Also renumbers each request by the place of its first row in the clean log."""
+        request = request_column(block)
+        shown = np.flatnonzero(request != EVENT)
+        sizes = run_lengths(request[shown])
+        if sizes.max(initial=0) > MAX_LOGGED_CANDIDATES:
+            raise QuorankError(
+                f"a logged request has {sizes.max():,} candidates; "
+                f"the limit is {MAX_LOGGED_CANDIDATES:,}. Is --group right?"
+            )
+        positives = np.diff(offsets_of(np.asarray(block["label"].fill_null(0))[shown])[offsets_of(sizes)])
+        self.dropped["a request with no positive"] += int(sizes[positives == 0].sum())
+        self.dropped["a request with no negative"] += int(sizes[positives == sizes].sum())
+        usable = (positives > 0) & (positives < sizes)
+        kept = np.delete(np.arange(len(block)), shown[np.repeat(~usable, sizes)])
+
+        request, sizes = request[kept], sizes[usable]
+        shown = np.flatnonzero(request != EVENT)
+        request[shown] = self.rows + np.repeat(shown[offsets_of(sizes)[:-1]], sizes)
+        place = block.column_names.index("request")
+        return block.take(kept).set_column(place, "request", pa.array(request, mask=request == EVENT))
+
+
+def _last_two(user: np.ndarray, opens_target: np.ndarray, earlier: int) -> np.ndarray:
+    """With three targets or more, a user's last is test and the one before validation. Other rows go with them."""
+    lengths, opened = run_lengths(user), offsets_of(opens_target)
+    at_user = opened[offsets_of(lengths)]
+    later_targets = np.repeat(at_user[1:], lengths) - opened[1:]
+    targets = np.repeat(np.diff(at_user), lengths)
+    split = np.clip(TEST + earlier - later_targets, TRAIN, TEST)
+    too_few = np.where((targets > 2) & (later_targets < 2), TEST, TRAIN)
+    return np.where(targets > 2 + earlier, split, too_few)

@@ -1,0 +1,175 @@
+"""Stage rows in DuckDB, number their ids, and stream them back sorted by user and time.
+
+Tables and columns carry our own names, so that users' names never enter SQL.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from ...dataset import CLEAN_LOG, Dataset
+from ...errors import QuorankError
+from ...io.cells import Cells, as_text
+from ...io.times import Clock, read_clock
+from ...vocabulary import Vocabulary
+from .inputs import RowSource, stream
+
+_FETCH_ROWS = 1 << 18
+_QUANTILE_SAMPLE = 1_000_000
+# One-to-one on 32-bit numbers, and scatters neighbours, so that every block is a fair sample of users.
+_SHUFFLED_USER = '(("user"::BIGINT * 2654435761) % 4294967296)::UINTEGER'
+
+
+def connect(scratch: Path, memory_limit: int) -> duckdb.DuckDBPyConnection:
+    config = {
+        "memory_limit": f"{memory_limit}B",
+        "autoinstall_known_extensions": False,
+        "preserve_insertion_order": False,
+    }
+    db = duckdb.connect(scratch / "staging.duckdb", config=config)
+    db.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+    return db
+
+
+def parquet_view(db: duckdb.DuckDBPyConnection, name: str, path: Path) -> None:
+    # DuckDB would take these characters of a folder's name for a glob.
+    literal = "".join(f"[{c}]" if c in "[*?" else c for c in str(path))
+    db.read_parquet(literal, file_row_number=True, hive_partitioning=False).create_view(name)
+
+
+class Staging:
+    def __init__(self, db: duckdb.DuckDBPyConnection, earlier: Dataset | None) -> None:
+        self._db = db
+        self._tables: dict[str, tuple[RowSource, Clock]] = {}
+        self._selects: list[str] = []
+        self.dropped: Counter[str] = Counter()
+        self.rows_read = self.rows = 0
+        self.dates: bool | None = None
+        """Whether times are dates, held as microseconds, and not plain numbers."""
+        self.longest_request: float = 0
+        self._latest: tuple[float, str] | None = None
+        if earlier is not None:
+            parquet_view(db, "earlier", earlier.folder / CLEAN_LOG)
+            self.rows = pq.read_metadata(earlier.folder / CLEAN_LOG).num_rows
+            self._selects.append(
+                "SELECT * EXCLUDE (split, file_row_number), file_row_number AS row, split AS earlier_split FROM earlier"
+            )
+            self._check_clock(Clock("time", earlier.manifest.dates), "earlier", str(earlier.folder))
+
+    def load(self, table: str, rows: RowSource, time_format: str | None) -> None:
+        failures: list[QuorankError] = []
+        batches, first_row = stream(rows, self.dropped), self.rows
+        schema = next(batches)[1].schema.append(pa.field("row", pa.int64()))
+
+        def numbered() -> Iterator[pa.RecordBatch]:
+            try:
+                for read, batch in batches:
+                    self.rows_read, self.rows = self.rows_read + read, self.rows + len(batch)
+                    yield batch.append_column("row", pa.array(np.arange(self.rows - len(batch), self.rows)))
+            except QuorankError as error:  # DuckDB would bury it in an error of its own.
+                failures.append(error)
+
+        self._db.register("incoming", pa.RecordBatchReader.from_batches(schema, numbered()))
+        self._db.execute(f"CREATE TABLE {table} AS FROM incoming")
+        if failures:
+            raise failures[0]
+        if self.rows == first_row:
+            reasons = "".join(f": {count:,} with {reason}" for reason, count in (+self.dropped).items())
+            raise QuorankError(f"{rows.source.location} has no rows{reasons}")
+        clock = read_clock(self._db, table, self._what(rows, "time"), time_format)
+        self._check_clock(clock, table, rows.source.location)
+        self._tables[table] = rows, clock
+
+    @staticmethod
+    def _what(rows: RowSource, role: str) -> str:
+        return f"{rows.source.location}: column {rows.columns[role]!r}"
+
+    def _check_clock(self, clock: Clock, table: str, location: str) -> None:
+        """Seconds beside milliseconds would put all of one file before the other."""
+        latest = abs(self._db.sql(f"SELECT max({clock.sql}) FROM {table}").fetchall()[0][0] or 0)
+        # The same within one source: two clusters of epoch-sized numbers, far apart, with nothing between them.
+        times = f"(SELECT {clock.sql} AS time FROM {table})"
+        if not clock.dates and latest > 1e11:
+            below = self._db.sql(f"SELECT max(time) FROM {times} WHERE time < {latest / 10}").fetchall()[0][0] or 0
+            if 1e8 < below < latest / 100:
+                raise QuorankError(f"{location} gives times in different units, such as {below} and {latest}; use one")
+        if self._latest is not None:
+            small, large = sorted([latest, self._latest[0]])
+            if clock.dates != self.dates or (large > 1e8 and large > 100 * small):
+                raise QuorankError(f"{location} and {self._latest[1]} give times in different units; use one for both")
+        self.dates, self._latest = clock.dates, (latest, location)
+
+    def number_ids(self, role: str, known: Vocabulary, listed: Cells | None) -> Vocabulary:
+        """Extend `known` by the staged ids and the `listed` ones."""
+        spellings, texts = {}, {}
+        for table, (rows, _) in self._tables.items():
+            spellings[table] = self._db.sql(f'SELECT DISTINCT "{role}" FROM {table}').to_arrow_table()[role]
+            texts[table] = as_text(spellings[table], self._what(rows, role))
+        columns = [pa.chunked_array(column) for column in (*texts.values(), listed) if column is not None]
+        vocabulary = known.extended(
+            pa.chunked_array([c for column in columns for c in column.chunks], pa.large_string())
+        )
+        for table in self._tables:
+            self._db.register(
+                "numbers", pa.table({"spelling": spellings[table], "number": vocabulary.encode(texts[table])})
+            )
+            self._db.execute(f"CREATE TABLE {table}_{role} AS FROM numbers WHERE number > 0")
+        return vocabulary
+
+    def join(self) -> None:
+        """Put everything in the view `numbered`. The rows of one request share a time and a `request` number."""
+        for table, (_, clock) in self._tables.items():
+            select = f"""
+                SELECT t.* REPLACE (u.number AS "user", i.number AS item, {clock.sql} AS time),
+                    {clock.nanoseconds} AS ns
+                FROM {table} t LEFT JOIN {table}_user u ON t."user" = u.spelling
+                    LEFT JOIN {table}_item i ON item = i.spelling
+            """
+            if table == "impressions":
+                spans = f"""
+                    SELECT max(time) - min(time) AS span FROM ({select})
+                    WHERE "group" IS NOT NULL GROUP BY "user", "group"
+                """
+                self.longest_request = self._db.sql(f"SELECT max(span) FROM ({spans})").fetchall()[0][0] or 0
+                select = f"""
+                    SELECT * EXCLUDE ("group") REPLACE (min(time) OVER one AS time, 0 AS ns),
+                        CASE WHEN "group" IS NULL THEN -1 ELSE min(row) OVER one END AS request
+                    FROM ({select}) WINDOW one AS (PARTITION BY "user", "group")
+                """
+            self._selects.append(select)
+        self._db.execute("CREATE VIEW numbered AS " + " UNION ALL BY NAME ".join(f"({s})" for s in self._selects))
+
+    def _has(self, column: str) -> bool:
+        return column in self._db.sql("FROM numbered").columns
+
+    def time_quantiles(self, levels: Sequence[float]) -> list[float]:
+        """Of the logged requests if there are any, on a fixed sample."""
+        rows, count = "FROM numbered WHERE time IS NOT NULL" + " AND request = row" * self._has("request"), self.rows
+        if self._has("request"):
+            count = self._db.sql(f"SELECT count(*) {rows}").fetchall()[0][0]
+        sample = f"{rows} AND hash(row) % {count // _QUANTILE_SAMPLE + 1} = 0"
+        return self._db.sql(f"SELECT quantile_disc(time, {list(levels)}) {sample}").fetchall()[0][0] or [0] * len(
+            levels
+        )
+
+    def sorted_rows(self) -> Iterator[pa.RecordBatch]:
+        """Ties keep file order, except that a request comes before the events of its own time."""
+        order = ["time", *["request NULLS LAST"] * self._has("request"), *["coalesce(ns, 0)"] * self._has("ns"), "row"]
+        helpers = "row, ns" if self._has("ns") else "row"
+        query = f"SELECT * EXCLUDE ({helpers}) FROM numbered ORDER BY {_SHUFFLED_USER}, {', '.join(order)}"
+        for batch in self._db.sql(query).to_arrow_reader(_FETCH_ROWS):
+            for column, reason in {"user": "no user id", "item": "no item id", "time": "no readable time"}.items():
+                if batch[column].null_count:
+                    self.dropped[reason] += batch[column].null_count
+                    batch = batch.filter(batch[column].is_valid())
+            if "request" in batch.column_names:
+                kept = batch.filter(pc.not_equal(batch["request"].fill_null(0), -1))
+                self.dropped["no --group value"] += len(batch) - len(kept)
+                batch = kept
+            yield batch

@@ -1,0 +1,236 @@
+"""`quorank prepare TABLE --label COL`: from a wide table to a prepared data set, a column at a time."""
+
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Any, cast, get_args
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from ...dataset import Dataset, Report
+from ...errors import QuorankError, suggestion
+from ...features.columns import infer_target, keys_of, read_labels, read_times, read_values
+from ...features.store import ColumnStore
+from ...folders import publishing
+from ...hashing import combined, numbered
+from ...io.filters import RowFilter
+from ...io.source import Source
+from ...jagged import Jagged
+from ...table.encoder import request_numbers
+from ...table.schema import Column, Role, Schema
+from ...transforms import FeatureList
+from ..settings import PrepareSettings
+from .roles import infer_role
+from .splitting import split_rows
+from .writing import write_table
+
+MAX_COLUMNS, MAX_ROWS = 2000, 1_000_000_000
+_FOR_LOGS = ("items", "users", "category", "context", "item_features", "user_features", "item_key", "user_key")
+_FIXED = ("label", "group", "time", "roles", "positive", "split_by", "list_separator")
+_CUTOFFS = ("validation_from", "test_from")
+_NOT_KEPT = {"append", "memory_limit", "features"}
+
+
+def prepare_table(location: str | Path | None, out: Path, settings: PrepareSettings, earlier: Dataset | None) -> Report:
+    for name in filter(lambda name: getattr(settings, name), (*_FOR_LOGS, "requests")):
+        raise QuorankError(f"--{name.replace('_', '-')} is for logs, and this is a wide table; leave it out")
+    listed = FeatureList.read(settings.features) if settings.features else None
+    if earlier:
+        earlier.check_files()
+        # Under the earlier cutoffs, every newer row would be a test row.
+        kept = {name: value for name, value in earlier.manifest.options.items() if name not in _CUTOFFS}
+        settings = settings.over(kept if location else earlier.manifest.options, _FIXED)
+    with publishing(out) as draft:
+        store, before = ColumnStore(draft), earlier.manifest.table if earlier else None
+        if location is None:
+            assert earlier and before
+            shutil.copytree(ColumnStore(earlier.folder).folder, store.folder)
+            schema, report = before.model_copy(), earlier.manifest.report
+        else:
+            (spill := settings.spill or draft.parent).mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".quorank-spill-", dir=spill) as scratch:
+                schema, report = _Reading(location, settings, Path(scratch), store, earlier).run()
+        schema.split, schema.listed = _split_kind(schema, settings), listed or schema.listed
+        store.write("split", split_rows(store, schema, settings))
+        return write_table(draft, schema, report, settings.model_dump(mode="json", exclude=_NOT_KEPT))
+
+
+def rewrite_table(data: Dataset, draft: Path, listed: FeatureList | None = None, fold: int = 0) -> Report:
+    """Write the same rows into the folder `draft`, with other features or another validation fold."""
+    assert data.manifest.table
+    schema, store = data.manifest.table.model_copy(update={"listed": listed} if listed else {}), ColumnStore(draft)
+    shutil.copytree(ColumnStore(data.folder).folder, store.folder)
+    if fold:
+        store.write("split", split_rows(store, schema, PrepareSettings.model_validate(data.manifest.options), fold))
+    return write_table(draft, schema, data.manifest.report, dict(data.manifest.options))
+
+
+def _split_kind(schema: Schema, settings: PrepareSettings) -> Any:
+    by_time, kind = bool(settings.validation_from or settings.test_from), settings.split
+    if kind == "auto":
+        kind = "time" if by_time else "group" if settings.split_by else "time" if schema.time else "random"
+    if kind == "last" or (kind == "time" and not schema.time) or (by_time and kind not in ("time", "none")):
+        raise QuorankError("a table splits by random, group or none, or by time if --time names its time column")
+    if settings.split_by and kind not in ("group", "none"):
+        raise QuorankError(f"--split-by goes with --split group, not with a split by {kind}")
+    if kind == "group" and not (settings.split_by or schema.group):
+        raise QuorankError("--split group needs --split-by, the column whose values must not span splits")
+    return kind
+
+
+def _orders_rows(times: np.ndarray) -> bool:
+    """A date that is often missing, or has few values, describes a row rather than placing it."""
+    return not np.isnan(times).mean() > 0.001 and len(np.unique(times[:: 1 + len(times) // 100_000])) >= 10
+
+
+def _repeats(new: ColumnStore, earlier: ColumnStore, names: Sequence[str | int]) -> np.ndarray:
+    """Overlapping files would put a row into two splits. Where rows are often alike anyway, nothing can be told."""
+
+    def row_keys(store: ColumnStore) -> np.ndarray:
+        columns = (values for values in map(store.read, names) if not isinstance(values, Jagged))
+        return reduce(combined, (values.view(np.uint64) for values in columns))
+
+    known, keys = row_keys(earlier), row_keys(new)
+    return np.isin(keys, known) & (numbered(known)[1] > 0.999 * len(known))
+
+
+class _Reading:
+    def __init__(
+        self,
+        location: str | Path,
+        settings: PrepareSettings,
+        scratch: Path,
+        store: ColumnStore,
+        earlier: Dataset | None,
+    ) -> None:
+        self.settings, self.store, self.earlier, self.spilled = settings, store, earlier, scratch / "rows.parquet"
+        self.before = earlier.manifest.table if earlier else None
+        self.source = source = Source(location, [str(settings.label)], settings)
+        self.kept_rows: int | None = None
+        self.dropped, self.rows_read = Counter[str](), 0
+        self.label = source.require(str(settings.label), "--label")
+        self.group = settings.group and source.require(settings.group, "--group")
+        self.unit = settings.split_by and source.require(settings.split_by, "--split-by")
+        if len(source.columns) > MAX_COLUMNS:
+            raise QuorankError(f"{source.location} has {len(source.columns):,} columns; the limit is {MAX_COLUMNS:,}")
+        self.names = [name for name in source.columns if name != self.label]
+        if self.before:
+            self.names = [column.name for column in self.before.columns]
+        self.roles = dict(map(self._parse_role, settings.roles))
+        has_time = "time" in settings.model_fields_set or source.has(settings.time)
+        self.time = source.require(settings.time, "--time") if has_time and not self.before else None
+        if self.roles.get(self.time or "", "time") != "time" or self.time == self.label:
+            self.time = None
+
+    def _parse_role(self, spec: str) -> tuple[str, Role]:
+        name, _, role = spec.rpartition(":")
+        if not name or role not in get_args(Role):
+            kinds = get_args(Role)
+            raise QuorankError(f"--roles {spec}: write NAME:ROLE, with {', '.join(kinds)}{suggestion(role, kinds)}")
+        return self.source.require(name, "--roles"), cast(Role, role)
+
+    def _spill(self) -> None:
+        wanted = RowFilter(self.settings.where, self.source)
+        names = [self.label, *self.names, *filter(None, [self.group, self.unit]), *wanted.columns]
+        self.read_names = list(dict.fromkeys(names))
+        # By place, since Parquet would read a dot in a name as a path.
+        stored = pa.schema([field.with_name(str(place)) for place, field in enumerate(self.source.schema(names))])
+        with pq.ParquetWriter(self.spilled, stored, write_statistics=False) as writer:
+            for batch in self.source.batches(names):
+                self.rows_read += len(batch)
+                if self.rows_read > MAX_ROWS:
+                    raise QuorankError(f"{self.source.location} has over {MAX_ROWS:,} rows, the limit; take a sample")
+                writer.write_batch(wanted(batch, self.dropped).rename_columns(stored.names))
+
+    def _cells(self, name: str) -> pa.ChunkedArray:
+        return pq.ParquetFile(self.spilled).read([str(self.read_names.index(name))])[0][: self.kept_rows]
+
+    def _drop_total(self) -> None:
+        """A spreadsheet's last row may sum the others, which would turn a binary label into a number."""
+        if not self.source.typed and (first := self.source.columns[0]) in self.read_names:
+            totals = pc.match_substring_regex(self._cells(first), r"(?i)^\s*(grand )?(totals?|sum):?\s*$")
+            if pc.sum(totals).as_py() == 1 and totals[-1].as_py():
+                self.kept_rows, self.dropped["a total"] = len(totals) - 1, 1
+
+    def _column(self, name: str) -> tuple[Column, Any]:
+        cells, settings = self._cells(name), self.settings
+        if self.before:
+            column = self.before.column(name)
+            if column.role == "time" and settings.time_format and name == self.before.time:
+                respelled = column.model_copy(update={"reading": settings.time_format})
+                return column, read_times(cells, name, None, respelled)[0]
+        else:
+            role = self.roles.get(name) or ("time" if name == self.time else "id" if name == self.group else None)
+            role = role or infer_role(name, cells, self.source.typed, settings.list_separator)
+            if role == "time":
+                times, column = read_times(cells, name, settings.time_format, None, strict=name == self.time)
+                return column, times
+            column = Column(name=name, role=role)
+        return column, None if column.role in ("id", "ignore") else read_values(cells, column, settings.list_separator)
+
+    def _write(self, name: str | int, values: Any) -> None:
+        """After the earlier data's rows."""
+        if self.earlier:
+            parts = [ColumnStore(self.earlier.folder).read(name), values]
+            values = Jagged.concat(parts) if isinstance(values, Jagged) else np.concatenate(parts)
+        self.store.write(name, values)
+
+    def run(self) -> tuple[Schema, Report]:
+        self._spill()
+        self._drop_total()
+        cells = self._cells(self.label)
+        target = self.before.target if self.before else infer_target(cells, self.label, self.settings.positive)
+        labels = read_labels(cells, target)
+        columns, fresh = [], ColumnStore(self.spilled.parent)
+        for place, name in enumerate(self.names):
+            column, values = self._column(name)
+            columns.append(column)
+            if values is not None:
+                fresh.write(place, values)
+        times = [c.name for place, c in enumerate(columns) if c.role == "time" and _orders_rows(fresh.read(place))]
+        time = self.before.time if self.before else self.time or (times[0] if len(times) == 1 else None)
+
+        usable = ~np.isnan(labels)
+        self.dropped["no label"] += int((~usable).sum())
+        if time:
+            timeless = usable & np.isnan(fresh.read(self.names.index(time)))
+            self.dropped[f"no time in {time!r}"] += int(timeless.sum())
+            usable &= ~timeless
+        stored = [place for place, column in enumerate(columns) if column.role not in ("id", "ignore")]
+        if self.earlier:
+            fresh.write("label", labels)
+            again = usable & _repeats(fresh, ColumnStore(self.earlier.folder), ["label", *stored])
+            self.dropped["the values of an earlier row"] += int(again.sum())
+            usable &= ~again
+        if not len(rows := np.flatnonzero(usable)):
+            raise QuorankError(f"the table has no usable rows: {dict(+self.dropped)}")
+        for place in stored:
+            self._write(place, fresh.read(place).take(rows))
+        self._write("label", labels[rows])
+        for ours, name in (("group", self.group), ("unit", self.unit)):
+            if name:
+                keys = keys_of(self._cells(name), name, exact=True)[rows]
+                if ours == "group" and self.earlier:  # Each file may number its groups afresh.
+                    keys = np.where(keys, combined(keys, np.full_like(keys, self.earlier.manifest.report.events)), 0)
+                self._write(ours, keys)
+        total = len(self.store.read("label"))
+        self.store.write("request", request_numbers(self.store.read("group")) if self.group else np.arange(total))
+        schema = self.before or Schema(
+            columns=columns,
+            target=target,
+            group=self.group,
+            time=time,
+            split="none",
+            separator=self.settings.list_separator,
+        )
+        schema = schema.model_copy()
+        if self.group and time:
+            pairs = combined(self.store.read("request"), self.store.column(schema, time).view(np.uint64))
+            schema.groups_span_time = numbered(pairs)[1] > int(self.store.read("request").max()) + 1
+        return schema, Report(rows_read=self.rows_read, dropped=dict(+self.dropped), requests={})

@@ -1,0 +1,1 @@
+"""Interactions, which turn a user and their candidates into scores. `base` holds the interface."""

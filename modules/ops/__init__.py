@@ -1,0 +1,1 @@
+"""Operations whose stock forms are slow on a CPU."""

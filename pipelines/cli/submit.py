@@ -1,0 +1,107 @@
+"""`quorank submit`: check a command on the login node, then queue it. Imports no torch."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...data.dataset import Dataset
+from ...data.errors import QuorankError
+from ...data.folders import require_unused
+from ...data.io.listing import list_files
+from ...slurm.jobs import ACTIVE_STATES, record_job, recorded_jobs, state_of
+from ...slurm.settings import Resources
+from ...slurm.submit import Job, submit_chain
+from ..runs.planning import plan_run
+from ..runs.run import SLURM_FOLDER, Run
+from ..runtime.lock import lock_holder
+from ..serving.manifest import ExportManifest
+from ..tuning.outcome import Outcome
+from ..tuning.settings import SearchSettings
+from ..tuning.study import plan_study
+from .parser import options_of, parse, training_settings
+
+_OTHER_LOGS = Path("quorank-jobs")
+
+
+def submit(arguments: Sequence[str], resources: Resources | None = None, dry_run: bool = False) -> list[Job]:
+    """Queue `quorank ARGUMENTS`, such as ["train", "data", "--out", "run"]. A finished run queues nothing."""
+    resources, arguments = resources or Resources(), list(arguments)
+    if not arguments or arguments[0] not in ("train", "tune", "prepare", "features", "evaluate", "rank", "selftest"):
+        raise QuorankError(
+            "after the -- give train, tune, prepare, features, evaluate, rank or selftest, with its arguments"
+        )
+    command = parse(arguments)
+    for used in filter(None, [resources, resources.for_adapter() if command.command == "train" else None]):
+        if getattr(command, "devices", None) not in (None, used.tasks_per_node):
+            raise QuorankError(
+                f"--devices is {command.devices}, but --gpus-per-node {used.gpus_per_node} gives "
+                f"{used.tasks_per_node} tasks on each node; leave --devices out"
+            )
+    if command.command == "train":
+        return _submit_training(command, arguments, resources, dry_run)
+    if command.command == "tune":
+        return _submit_study(command, arguments, resources, dry_run)
+    logs = _OTHER_LOGS.resolve()
+    if command.command == "prepare":
+        from ...data.io.source import Source
+        from ...data.prepare.log.inputs import Inputs
+        from ...data.prepare.log.preparation import is_table
+        from ...data.prepare.settings import PrepareSettings
+
+        require_unused(command.out)
+        if not is_table(options := options_of(PrepareSettings, command)):
+            Inputs(command.log, options)
+        elif command.log:
+            Source(command.log, [options.label or ""], options)
+        resources = resources.model_copy(update={"nodes": 1, "gpus_per_node": 0})
+    elif command.command == "features":
+        require_unused(command.out)
+        Dataset(command.data).check_files()
+        resources = resources.model_copy(update={"nodes": 1, "gpus_per_node": 0})
+    elif command.command == "evaluate":
+        run = Run.open(command.run)
+        run.best_checkpoint()
+        run.data.check_files()
+        logs = run.folder / SLURM_FOLDER
+    elif command.command == "rank" and ExportManifest.read(command.model).table:
+        resources = resources.model_copy(update={"nodes": 1, "gpus_per_node": min(resources.gpus_per_node, 1)})
+    if getattr(command, "requests", None):
+        list_files(command.requests)
+    return submit_chain([(resources, arguments)], logs, dry_run)
+
+
+def _submit_study(command: Namespace, arguments: list[str], resources: Resources, dry_run: bool) -> list[Job]:
+    """An array with a task for each worker."""
+    search, settings = options_of(SearchSettings, command), training_settings(command)
+    plan_study(command.data, command.out, command.budget, search, settings, command.workers)
+    if resources.nodes > 1 or resources.gpus_per_node > 1:
+        raise QuorankError("each trial runs on one device; give tune --workers N in place of more nodes or GPUs")
+    if (command.out / Outcome.FILE).exists():
+        return []
+    array = resources.model_copy(update={"sbatch": (f"--array=0-{(command.workers or 1) - 1}", *resources.sbatch)})
+    return submit_chain([(array, [*arguments, "--workers", "1"])], command.out.resolve() / SLURM_FOLDER, dry_run)
+
+
+def _submit_training(command: Namespace, arguments: list[str], resources: Resources, dry_run: bool) -> list[Job]:
+    run = plan_run(command.data, command.out, training_settings(command), command.init, command.refit)
+    logs = run.folder / SLURM_FOLDER
+    if holder := lock_holder(run.folder):
+        raise QuorankError(f"{command.out} is being trained by {holder}; wait for it, or choose another --out")
+    for job in recorded_jobs(logs):
+        if (state := state_of(job)).startswith(ACTIVE_STATES):
+            raise QuorankError(f"{command.out} already has job {job}, which is {state}; wait for it or scancel it")
+    left = [stage for stage in run.stages(command.stage) if not run.progress().finished(stage)]
+    if second := resources.for_adapter():
+        steps = [(second if stage == "adapter" else resources, [*arguments, "--stage", stage]) for stage in left]
+    else:
+        steps = [(resources, arguments)] * bool(left)
+    for used, _ in steps:
+        if (accelerator := run.settings.trainer.accelerator) == ("cpu" if used.gpus_per_node else "cuda"):
+            raise QuorankError(
+                f"trainer.accelerator is {accelerator}, but a job asks for {used.gpus_per_node} GPUs a node"
+            )
+    jobs = submit_chain(steps, logs, dry_run)
+    for job in jobs:
+        if job.id:
+            record_job(logs, job.id)
+    return jobs

@@ -1,0 +1,1 @@
+"""Metrics of models on held-out requests, and their reports."""

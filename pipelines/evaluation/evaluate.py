@@ -1,0 +1,45 @@
+"""`quorank evaluate`: popularity, the base model and the adapted model, side by side."""
+
+from pathlib import Path
+from typing import Literal
+
+from ...data.errors import QuorankError
+from ...data.folders import write_text
+from ...data.settings import TextFormat
+from ...slurm.environment import is_first_process
+from ..runs.history import read_history
+from ..runs.run import Run, run_folder, validated_folder
+from ..runtime.launch import launch
+from ..settings import TrainerSettings
+from .results import Evaluation
+
+
+def evaluate(
+    run: str | Path,
+    requests: str | Path | None = None,
+    devices: int | None = None,
+    split: Literal["validation", "test"] = "test",
+    report: str | Path | None = None,
+    text: TextFormat | None = None,
+) -> Evaluation:
+    """Evaluate a run's best model on a held-out split, or on a file of labelled `requests`.
+
+    Writes an HTML report to `report`, by default `report.html` in the run.
+    """
+    source = Run.open(validated_folder(run) if split == "validation" and not requests else run)
+    source.best_checkpoint()
+    source.data.check_files()
+    page = Path(report) if report else run_folder(run) / "report.html"
+    if page.suffix != ".html":
+        raise QuorankError(f"--report {page} must be an .html file")
+    # The machine that evaluates need not be the kind that trained.
+    trainer = TrainerSettings(timeout_minutes=source.settings.trainer.timeout_minutes)
+    module = "table_evaluation" if source.data.manifest.table else "evaluation.on_ranks"
+    result = launch(
+        f"quorank.pipelines.{module}:evaluate_on_ranks", (source.folder, split, requests, text), devices, trainer
+    )
+    if is_first_process():
+        from .report import render_report
+
+        write_text(page, render_report(source.folder.name, result, read_history(source.folder)))
+    return result

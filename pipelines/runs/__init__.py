@@ -1,0 +1,1 @@
+"""Run folders: their manifests, plans and checkpoints."""

@@ -1,0 +1,183 @@
+"""Sharded checkpoints: written by all ranks in the background, checksummed, and published by a rename."""
+
+import pickle
+import shutil
+import time
+import warnings
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from ...data.errors import QuorankError, TrainingFailed
+from ...data.folders import checksum, sync
+from ...modules.embeddings.tables import held_rows
+from ..runtime.world import World
+from .progress import CheckpointManifest, Progress, damage, list_checkpoints
+
+# TorchRec hands out sharded tensors, so this notice is not ours or our users' to act on.
+warnings.filterwarnings("ignore", "Please use DTensor instead")
+
+State = dict[str, Tensor]
+_SIDECAR = ".crc"
+_METADATA_CLASSES = {
+    "torch.distributed.checkpoint.metadata": {
+        "BytesStorageMetadata", "ChunkStorageMetadata", "Metadata", "MetadataIndex", "StorageMeta",
+        "TensorProperties", "TensorStorageMetadata", "_MEM_FORMAT_ENCODING",
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size", "bfloat16", "bool", "float16", "float32", "float64", "int32", "int64", "uint8"},
+}  # fmt: skip
+
+
+def all_finite(state: State) -> bool:
+    return all(bool(torch.isfinite(part.sum())) for tensor in state.values() for _, part in held_rows(tensor))
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _METADATA_CLASSES.get(module, ()):
+            raise QuorankError(f"the checkpoint's metadata refers to {module}.{name}, which no checkpoint needs")
+        return super().find_class(module, name)
+
+
+class _Reader(dcp.FileSystemReader):
+    """The stock reader unpickles whatever the metadata file holds."""
+
+    def __init__(self, path: Path, resized: State | None = None) -> None:
+        super().__init__(path)
+        self._resized = resized or {}
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        with (Path(self.path) / ".metadata").open("rb") as file:
+            metadata = _MetadataUnpickler(file).load()
+        # Loading copies where the stored chunks overlap the target's, once it believes that the sizes agree.
+        for name, tensor in self._resized.items():
+            metadata.state_dict_metadata[name].size = tensor.size()
+        return metadata
+
+
+class _Writer(dcp.FileSystemWriter):
+    def __init__(self, target: Path, progress: Progress, keep: int) -> None:
+        self._draft = target.with_name(f".{target.name}.tmp")
+        super().__init__(self._draft)
+        self._target, self._progress, self._keep = target, progress, keep
+
+    def storage_meta(self) -> None:
+        """It would only record the draft's path."""
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
+        written = super().write_data(plan, planner)
+        for name in {result.storage_data.relative_path for result in written.wait()}:
+            (self._draft / (name + _SIDECAR)).write_text(checksum(self._draft / name))
+        return written
+
+    def finish(self, metadata: dcp.Metadata, results: Any) -> None:
+        """Runs on rank 0, once every rank has written without error."""
+        super().finish(metadata, results)
+        files = {".metadata": checksum(self._draft / ".metadata")}
+        for name in sorted({result.storage_data.relative_path for rank in results for result in rank}):
+            files[name] = (self._draft / (name + _SIDECAR)).read_text()
+            (self._draft / (name + _SIDECAR)).unlink()
+        CheckpointManifest(progress=self._progress, files=files).write(self._draft)
+        sync(self._draft)
+        self._draft.rename(self._target)
+        sync(self._target.parent)
+        _prune(self._target.parent, self._keep)
+
+
+def _prune(folder: Path, keep: int) -> None:
+    names = list_checkpoints(folder)
+    needed = set(names[-keep:])
+    for name in names[-keep:]:
+        try:
+            needed.update(CheckpointManifest.read(folder / name).progress.needed_checkpoints())
+        except QuorankError:
+            continue
+    for name in set(names) - needed:
+        shutil.rmtree((folder / name).rename(folder / f".{name}.old.tmp"), ignore_errors=True)
+
+
+def _cause(error: dcp.CheckpointException) -> str:
+    rank, (cause, _trace) = next(iter(error.failures.items()))
+    while not isinstance(cause, OSError) and cause.__context__ is not None:
+        cause = cause.__context__
+    return f"rank {rank}: {cause}"
+
+
+def _damage(path: Path, world: World | None) -> str | None:
+    """The ranks share the reading."""
+    if world is None:
+        return damage(path)
+    return next(filter(None, world.gather(damage(path, world.rank, world.ranks))), None)
+
+
+def load(path: Path, state: State, world: World | None = None, any_rows: bool = False) -> None:
+    """Fill `state` in place, resharding as needed. Without a world, this process loads alone.
+
+    With `any_rows` a table may have more or fewer rows than the stored one, and those in both are filled.
+    """
+    reader = _Reader(path, {name: t for name, t in state.items() if any_rows and name.startswith("tables.")})
+    if problem := _damage(path, world):
+        raise QuorankError(f"{problem}; run `quorank train` again to go on from an earlier checkpoint")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            dcp.load(state, storage_reader=reader, process_group=world and world.control, no_dist=world is None)
+    except dcp.CheckpointException as error:
+        raise QuorankError(f"{path} cannot be loaded: {_cause(error)}") from error
+
+
+def read_state(path: Path) -> State:
+    """Every tensor of a checkpoint, whole, in this process."""
+    stored = cast(dict[str, dcp.TensorStorageMetadata], _Reader(path).read_metadata().state_dict_metadata)
+    state = {name: torch.empty(meta.size, dtype=meta.properties.dtype) for name, meta in stored.items()}
+    load(path, state)
+    return state
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, world: World, keep: int) -> None:
+        self._folder, self._world, self._keep = folder, world, keep
+        # The background thread's collectives must not interleave with training's.
+        self._group: Any = dist.new_group(backend="gloo", timeout=world.timeout)
+        self._pending: Future[Any] | None = None
+
+    def resumable(self) -> tuple[Path | None, Progress]:
+        """Find the newest checkpoint that is intact, along with the bests it names. Later ones are set aside."""
+        for name in reversed(self._world.gather(list_checkpoints(self._folder))[0]):
+            path = self._folder / name
+            problem = _damage(path, self._world)
+            if problem is None:
+                progress = CheckpointManifest.read(path).progress
+                bests = [self._folder / best for best in sorted(progress.needed_checkpoints()) if best != name]
+                problem = next(filter(None, (_damage(best, self._world) for best in bests)), None)
+                if problem is None:
+                    return path, progress
+            self._world.say(f"{problem}. Setting {name} aside and using the checkpoint before it.")
+            if self._world.rank == 0:
+                path.rename(path.with_name(f"{name}.unusable-{time.time_ns()}"))
+        return None, Progress()
+
+    def save(self, name: str, state: State, progress: Progress) -> None:
+        """Copy the state to host memory, then write it while training goes on."""
+        self.wait()
+        writer = _Writer(self._folder / name, progress.model_copy(deep=True), self._keep)
+        self._pending = cast(Future[Any], dcp.async_save(state, storage_writer=writer, process_group=self._group))
+
+    def raise_if_failed(self) -> None:
+        if self._pending is not None and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        try:
+            if pending is not None:
+                pending.result()
+        except dcp.CheckpointException as error:
+            raise TrainingFailed(f"a checkpoint could not be written to {self._folder}: {_cause(error)}") from error

@@ -1,0 +1,158 @@
+"""Decide what `train` would do with a folder: start, resume, go on from an earlier run, or refit. Writes nothing."""
+
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+from ...data import assignment
+from ...data.dataset import Dataset
+from ...data.errors import QuorankError
+from ...modules.embeddings.placement import has_torchrec, sharded_tables
+from ..runtime.lock import LOCK
+from ..settings import OPERATIONAL, Settings, settings_from, values_of
+from .fields import plan_fields
+from .progress import list_checkpoints
+from .refit import Refit
+from .run import SLURM_FOLDER, Run, RunManifest, validated_folder
+from .warm_start import grow_fields
+
+_DEFAULTS = values_of(Settings())
+_LIMITS = (".max_epochs", ".max_steps", ".patience")
+_TABLE_DEFAULTS = {
+    "base.learning_rate": 1e-3,
+    "base.table_learning_rate": 0.075,
+    "embedding.threshold": 100_000,
+    "embedding.damping": 1.0,
+    "data.hide_rare": 0.0,
+}
+_SHAPE = ("model.", "table.", "embedding.", "data.max_history")
+_REGULARISERS = ("model.dropout", "table.dropout", "table.l2", "table.deep_l2", "embedding.damping")
+Origin = str | Path | None
+
+
+def plan_run(data: str | Path, out: str | Path, settings: Settings, init: Origin = None, refit: Origin = None) -> Run:
+    """Settings that were not given keep the values of a run that is resumed or refitted. `init` lends its model's."""
+    dataset, folder = Dataset(Path(data).resolve()), Path(out).resolve()
+    dataset.check_files()
+    init, refit = (validated_folder(path) if path else None for path in (init, refit))
+    if list_checkpoints(folder / "checkpoints"):
+        run = _resumed(Run.open(folder), dataset, settings)
+        if {init, refit} - {None, run.manifest.init, run.manifest.refit}:
+            raise QuorankError(f"{out} was not started from {init or refit}; train into another --out")
+    else:
+        _require_ours(folder)
+        run = _new(folder, dataset, settings, init, refit)
+    if run.settings.base.train_on == "requests" and not dataset.manifest.logged:
+        raise QuorankError(f"base.train_on is requests, but {data} has no logged ones; prepare it with --requests")
+    if "adapter" in run.settings.stages and not _can_adapt(dataset, run.settings):
+        raise QuorankError("a table's adapter needs table.model dsn, and data prepared with --group")
+    if run.settings.base.average == "snapshots" and len(run.settings.stages) == 2:
+        raise QuorankError("an adapter needs one base model; use base.average weights, or adapter.average snapshots")
+    for stage in run.settings.stages:
+        if not dataset.manifest.report.requests[run.split_of(stage)] and run.settings.of(stage).max_epochs:
+            raise QuorankError(f"{data} has nothing to train on: no user has two events besides the held-out ones")
+    sharded_tables(run.manifest.layouts, run.settings.embedding, 1, has_torchrec())
+    return run
+
+
+def _require_ours(folder: Path) -> None:
+    if not folder.exists() or (folder / RunManifest.FILE).exists():
+        return
+    # A start that was killed may have written these before its manifest.
+    ours = {SLURM_FOLDER, LOCK, *([assignment.FOLDER, "config.yaml"] if (folder / LOCK).exists() else [])}
+    if not folder.is_dir() or any(path.name not in ours and not path.match(".*.tmp") for path in folder.iterdir()):
+        raise QuorankError(f"{folder} holds other files and is not a run; choose another --out")
+
+
+def _require_unchanged(earlier: Run, settings: Settings, fixed: Callable[[str], bool], fix: str) -> None:
+    before = values_of(earlier.settings)
+    for name, value in values_of(settings).items():
+        if value != before.get(name) and fixed(name) and not name.endswith(".placement"):
+            was = before.get(name, "its default")
+            raise QuorankError(f"{name} is {value}, but {earlier.folder} was trained with {was}; restore it, or {fix}")
+
+
+def _resumed(run: Run, data: Dataset, given: Settings) -> Run:
+    if run.manifest.fingerprint != data.manifest.fingerprint:
+        raise QuorankError(f"{data.folder} is not the data that {run.folder} was started on; train into another --out")
+    settings, progress = settings_from(values_of(run.settings) | values_of(given, True)), run.progress()
+    same_stages = settings.stages[: len(progress.stages)] == list(progress.stages)
+
+    def fixed(name: str) -> bool:
+        section = name.split(".")[0]
+        if section not in ("base", "adapter"):
+            return name == "trainer.precision" or not name.startswith(OPERATIONAL)
+        # A stage may change freely until it begins, and in its limits until it ends.
+        begun = section in progress.stages and (progress.finished(section) or not name.endswith(_LIMITS))
+        return begun or not same_stages
+
+    _require_unchanged(run, settings, fixed, "train into another --out")
+    return Run(run.folder, run.manifest.model_copy(update={"data": data.folder}), settings)
+
+
+def _new(folder: Path, data: Dataset, settings: Settings, init: Origin, refit: Origin) -> Run:
+    if init and refit:
+        raise QuorankError("give --init or --refit, not both; a refit starts where its run did")
+    # A run that died before its first checkpoint keeps its W&B id.
+    run_id = RunManifest.read(folder).id if (folder / RunManifest.FILE).exists() else uuid.uuid4().hex[:12]
+    manifest = RunManifest(id=run_id, data=data.folder, fingerprint=data.manifest.fingerprint, layouts=[])
+    validates, repeated = data.manifest.report.requests["validation"] > 0, Refit(refit) if refit else None
+    if repeated:
+        if validates:
+            raise QuorankError(
+                f"--refit needs data with nothing held out; make it with `quorank prepare --append {data.folder} "
+                "--split none --out ALL`"
+            )
+        settings, init = repeated.settings(settings), repeated.init
+        manifest.refit, manifest.replay = repeated.tuned.folder, repeated.replay
+    if earlier := Run.open(init) if init else None:
+        settings = _inherited(earlier, data, settings)
+    settings = with_defaults(data, settings)
+    for stage in () if validates or repeated else settings.stages:
+        if not settings.of(stage).model_fields_set & {"max_epochs", "max_steps"}:
+            raise QuorankError(
+                f"{data.folder} has no validation requests to stop by; use --refit RUN, or set {stage}.max_epochs"
+            )
+    if earlier:
+        manifest.init, manifest.init_checkpoint = earlier.folder, earlier.best_checkpoint().name
+        grown = grow_fields(earlier.folder, earlier.manifest.layouts, data, settings)
+        manifest.layouts = [layout for layout, _ in grown]
+    elif settings.base.max_epochs == 0:
+        raise QuorankError("base.max_epochs 0 keeps an earlier run's base model, so it needs --init RUN")
+    else:
+        layouts = plan_fields(data, settings)
+        manifest.layouts = repeated.combined_alike(layouts, settings) if repeated else layouts
+    return Run(folder, manifest, settings)
+
+
+def _can_adapt(data: Dataset, settings: Settings) -> bool:
+    schema = data.manifest.table
+    return schema is None or (schema.group is not None and settings.table.model == "dsn")
+
+
+def with_defaults(data: Dataset, given: Settings) -> Settings:
+    """A wide table has defaults of its own for some settings, and no use for others."""
+    schema, changed = data.manifest.table, {n for n, v in values_of(given).items() if v != _DEFAULTS.get(n)}
+    foreign = ("model.", "data.max_history", "data.negatives", "embedding.order") if schema else ("table.",)
+    for name in sorted(name for name in changed if name.startswith(foreign)):
+        kind, section = ("a wide table", "table") if schema else ("a log", "model")
+        raise QuorankError(f"{name} does not apply to {data.folder}, which is {kind}; see the settings {section}.*")
+    if schema is None:
+        return given
+    adapter = {} if _can_adapt(data, given) or "adapter.max_epochs" in changed else {"adapter.max_epochs": 0}
+    return settings_from(_TABLE_DEFAULTS | values_of(given, True) | adapter)
+
+
+def _inherited(earlier: Run, data: Dataset, given: Settings) -> Settings:
+    if earlier.manifest.fingerprint not in (data.manifest.fingerprint, *data.manifest.ancestors):
+        raise QuorankError(
+            f"{data.folder} does not number its ids as {earlier.folder} does; "
+            + ("train without --init" if data.manifest.table else f"prepare it with --append {earlier.manifest.data}")
+        )
+    kept = {name: value for name, value in values_of(earlier.settings).items() if name.startswith((*_SHAPE, "data."))}
+    del kept["data.sample"]
+    settings = settings_from(kept | values_of(given, True))
+    _require_unchanged(
+        earlier, settings, lambda n: n.startswith(_SHAPE) and n not in _REGULARISERS, "train without --init"
+    )
+    return settings

@@ -1,0 +1,126 @@
+"""How far a run has come, and the checkpoint folders that record it. Imports no torch."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from ...data.folders import DamagedError, Manifest, first_changed
+from ..settings import Stage, StageSettings
+
+_NAME = re.compile(r"(base|adapter)-(\d+)")
+
+
+def headline(metrics: Mapping[str, float]) -> float:
+    """The first metric is the one that training stops by. More is better."""
+    return next(iter(metrics.values()))
+
+
+def checkpoint_name(stage: Stage, step: int) -> str:
+    return f"{stage}-{step:09d}"
+
+
+class StageProgress(BaseModel):
+    """With the weights and optimizer state, this is all that a resumed stage needs: the rest follows from `step`."""
+
+    step: int = 0
+    steps_per_epoch: int = 0
+    max_steps: int = 0
+    best_step: int | None = None
+    """None before the first validation, and for an adapter that has not beaten the base."""
+    best: dict[str, float] = {}
+    bar: float | None = None
+    """The score at the last validation that counted as progress."""
+    stale: int = 0
+    decayed_at: list[int] = []
+    """The steps after which the learning rates fall."""
+    snapshots: dict[int, float] = {}
+    """The scores of the best validated steps, while they wait to be combined."""
+    ended: bool = False
+    """No step is left. The stage is finished once any snapshots are combined."""
+    combined: bool = False
+    ensemble: list[int] = []
+    """The steps whose mean score is the stage's model, if that is not the best one's alone."""
+    finished: bool = False
+
+    @property
+    def decays(self) -> int:
+        return sum(step <= self.step for step in self.decayed_at)
+
+    def record(self, metrics: dict[str, float], settings: StageSettings, last: bool = False) -> None:
+        """Apply early stopping and the learning-rate schedule. With nothing to validate on, the latest is best."""
+        score = headline(metrics) if metrics else None
+        if score is None or not self.best or score > headline(self.best):
+            self.best, self.best_step = metrics, self.step
+        if score is None or self.bar is None or score > self.bar + settings.min_gain:
+            self.bar, self.stale = score, 0
+        else:
+            self.stale, self.decayed_at = self.stale + 1, [*self.decayed_at, self.step]
+        if settings.average != "none":
+            scores = self.snapshots | {self.step: self.step if score is None else score}
+            self.snapshots = dict(sorted(scores.items(), key=lambda pair: -pair[1])[: settings.snapshots])
+        self.ended = last or self.stale >= settings.patience or self.step >= self.max_steps
+        self.finished = self.ended and settings.average == "none"
+
+
+class Progress(BaseModel):
+    stages: dict[Stage, StageProgress] = {}
+    """Those begun, in order."""
+
+    @property
+    def total_steps(self) -> int:
+        return sum(stage.step for stage in self.stages.values())
+
+    def finished(self, *stages: Stage) -> bool:
+        return all(stage in self.stages and self.stages[stage].finished for stage in stages)
+
+    def members(self) -> dict[Stage, list[str]]:
+        """Each stage's model: its best checkpoint, or those of its ensemble."""
+        return {
+            stage: [checkpoint_name(stage, step) for step in self.stages[stage].ensemble] or [best]
+            for stage, best in self.best_checkpoints().items()
+        }
+
+    def needed_checkpoints(self) -> set[str]:
+        names = set(self.best_checkpoints().values())
+        for name, stage in self.stages.items():
+            names.update(checkpoint_name(name, step) for step in [*stage.snapshots, *stage.ensemble])
+        return names
+
+    def best_checkpoints(self) -> dict[Stage, str]:
+        """The last one is the run's model."""
+        return {name: checkpoint_name(name, s.best_step) for name, s in self.stages.items() if s.best_step is not None}
+
+
+class CheckpointManifest(Manifest):
+    FILE = "checkpoint.json"
+    DESCRIBES = "a whole checkpoint"
+
+    progress: Progress
+    files: dict[str, str]
+
+
+def list_checkpoints(folder: Path) -> list[str]:
+    """Oldest first."""
+    matches = [match for path in folder.glob("*") if (match := _NAME.fullmatch(path.name))]
+    return [match[0] for match in sorted(matches, key=lambda match: (match[1] != "base", int(match[2])))]
+
+
+def latest_progress(folder: Path) -> Progress:
+    for name in reversed(list_checkpoints(folder)):
+        try:
+            return CheckpointManifest.read(folder / name).progress
+        except (DamagedError, FileNotFoundError):
+            continue
+    return Progress()
+
+
+def damage(path: Path, share: int = 0, shares: int = 1) -> str | None:
+    """Say what is wrong with a checkpoint, if anything, looking at one share of its files."""
+    try:
+        files = list(CheckpointManifest.read(path).files.items())
+    except DamagedError as error:
+        return str(error)
+    changed = first_changed(path, dict(files[share::shares]))
+    return changed and f"{path} is damaged: {changed} is missing or fails its checksum"

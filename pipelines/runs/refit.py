@@ -1,0 +1,66 @@
+"""Repeat a finished run's settings and schedule on data that has nothing to validate on. Imports no torch."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...data.errors import QuorankError
+from ...modules.embeddings.layout import FieldLayout
+from ..settings import Settings, Stage, settings_from, values_of
+from .progress import StageProgress
+from .run import Replay, Run, study_of
+
+
+class Refit:
+    def __init__(self, folder: str | Path) -> None:
+        self.tuned = tuned = Run.open(folder)
+        self._base = _base_of(tuned)
+        self.init = self._base.manifest.init
+        progress = tuned.progress()
+        if not progress.finished(*tuned.settings.stages):
+            raise QuorankError(f"{tuned.folder} is not finished, so there is no schedule to repeat; let it finish")
+        self._stages = progress.stages
+        if base := self._base.progress().stages.get("base"):
+            self._stages["base"] = base
+        self.replay: dict[Stage, Replay] = {n: _replay(s) for n, s in self._stages.items() if s.best_step is not None}
+
+    def settings(self, given: Settings) -> Settings:
+        values = values_of(self.tuned.settings) | {"wandb.name": None}
+        values |= {name: value for name, value in values_of(self._base.settings).items() if name.startswith("base.")}
+        for name, value in values_of(given, True).items():
+            if name.endswith((".max_epochs", ".max_steps")) and value not in (0, values[name]):
+                raise QuorankError(f"--refit repeats the number of epochs that validated best; leave out {name}")
+        values |= {
+            f"{name}.snapshots": 1
+            for name, stage in self._stages.items()
+            if not stage.combined and values[f"{name}.average"] != "none"
+        }
+        values |= values_of(given, True)
+        return settings_from(values | ({} if "adapter" in self.replay else {"adapter.max_epochs": 0}))
+
+    def combined_alike(self, layouts: Sequence[FieldLayout], settings: Settings) -> list[FieldLayout]:
+        """What `auto` stands for may have changed since the refitted run was planned."""
+        before = {old.name: old.combine for old in self.tuned.manifest.layouts if len(old.tables) > 1}
+        return [
+            new.model_copy(update={"combine": before.get(new.name, new.combine)})
+            if settings.embedding.of(new.name).combine == "auto"
+            else new
+            for new in layouts
+        ]
+
+
+def _base_of(tuned: Run) -> Run:
+    """A study's winner may be an adapter on another trial's base."""
+    if not study_of(tuned.folder) or tuned.manifest.init is None:
+        return tuned
+    base = Run.open(tuned.manifest.init)
+    if tuned.settings.base.max_epochs or base.manifest.init:
+        raise QuorankError(f"{tuned.folder} came from a population, whose changing settings cannot be repeated")
+    return base
+
+
+def _replay(stage: StageProgress) -> Replay:
+    averaging_step = stage.combined and not stage.ensemble
+    steps = max([(stage.best_step or 0) - averaging_step, *stage.ensemble])
+    return Replay(
+        epochs=steps / stage.steps_per_epoch, decays=[step / stage.steps_per_epoch for step in stage.decayed_at]
+    )

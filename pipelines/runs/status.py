@@ -1,0 +1,54 @@
+"""`quorank status`: where a run stands. Imports no torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...slurm.jobs import recorded_jobs, state_of
+from ..runtime.lock import lock_holder
+from .history import read_history
+from .progress import headline, list_checkpoints
+from .run import SLURM_FOLDER, Run, RunManifest
+
+
+@dataclass(frozen=True)
+class Status:
+    state: str
+    jobs: dict[str, str]
+    """Queue states by SLURM job id."""
+    stage: str | None = None
+    step: int = 0
+    """Of the stage."""
+    epoch: float = 0.0
+    max_steps: int | None = None
+    """Early stopping usually ends the stage sooner."""
+    best: dict[str, float] | None = None
+    """Validation GAUC by stage, or a table's AUC or R2."""
+    last_checkpoint: str | None = None
+
+
+def status(run: str | Path) -> Status:
+    folder = Path(run)
+    jobs = {job: state_of(job) for job in recorded_jobs(folder / SLURM_FOLDER)[-4:]}
+    holder = lock_holder(folder)
+    if (jobs or holder) and not (folder / RunManifest.FILE).exists():
+        return Status("starting" if holder else "not started", jobs)
+    opened = Run.open(folder)
+    progress = opened.progress()
+    state = (
+        "finished" if progress.finished(*opened.settings.stages) else f"running as {holder}" if holder else "stopped"
+    )
+    # The metrics file is ahead of the last checkpoint.
+    latest = (read_history(opened.folder) or [{"stage": opened.settings.stages[0], "step": 0, "epoch": 0.0}])[-1]
+    saved = progress.stages.get(latest["stage"])
+    base = progress.stages.get("base")
+    earlier_steps = base.step if base and latest["stage"] == "adapter" else 0
+    return Status(
+        state,
+        jobs,
+        stage=latest["stage"],
+        step=latest["step"] - earlier_steps,
+        epoch=latest["epoch"],
+        max_steps=saved.max_steps if saved else None,
+        best={name: headline(stage.best) for name, stage in progress.stages.items() if stage.best},
+        last_checkpoint=(list_checkpoints(opened.checkpoints) or [None])[-1],
+    )

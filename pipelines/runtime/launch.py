@@ -1,0 +1,83 @@
+"""Run one function on every rank: in this process, in new local ones, or as a task of srun or torchrun."""
+
+import os
+import pickle
+import pkgutil
+import signal
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from ...data.errors import QuorankError, TrainingFailed
+from ...slurm.environment import Place, external_place
+from ...slurm.signals import received_signals, signals_deferred
+from ..settings import TrainerSettings
+from .processes import start_child
+
+MAX_LOCAL_RANKS = 256
+
+
+def check_devices(devices: int | None) -> Place | None:
+    """Return this process's place if a launcher has already started the ranks."""
+    if devices is not None and not 1 <= devices <= MAX_LOCAL_RANKS:
+        raise QuorankError(f"--devices is {devices}; it must be from 1 to {MAX_LOCAL_RANKS}")
+    return external_place(devices)
+
+
+def launch(function: str, arguments: tuple[Any, ...], devices: int | None, trainer: TrainerSettings) -> Any:
+    """Call `module:function` with a `World` and `arguments`, and return rank 0's result.
+
+    The function goes by name, so that a parent of local ranks need not import torch.
+    """
+    place = check_devices(devices)
+    if place is not None:
+        return call_as(place, function, arguments, trainer)
+    if devices is None:
+        import torch
+
+        devices = max(torch.cuda.device_count(), 1) if trainer.accelerator != "cpu" else 1
+    return (
+        call_as(Place(), function, arguments, trainer)
+        if devices == 1
+        else _spawn(devices, function, arguments, trainer)
+    )
+
+
+def call_as(place: Place, function: str, arguments: tuple[Any, ...], trainer: TrainerSettings) -> Any:
+    from .world import joined
+
+    work = pkgutil.resolve_name(function)
+    with joined(place, trainer) as world:
+        return work(world, *arguments)
+
+
+def _spawn(ranks: int, function: str, arguments: tuple[Any, ...], trainer: TrainerSettings) -> Any:
+    defers = signals_deferred()
+    with tempfile.TemporaryDirectory(prefix="quorank-") as name, ExitStack() as stack:
+        folder = Path(name)
+        (folder / "job").write_bytes(pickle.dumps((function, arguments, trainer, defers)))
+        env = {"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo")}
+        children = [start_child(stack, f"{__package__}.child", (name, rank, ranks), env) for rank in range(ranks)]
+        forwarded = False
+        while None in (codes := [child.poll() for child in children]) and not any(codes):
+            if received_signals and not forwarded:
+                forwarded = True
+                for child in children:
+                    child.send_signal(received_signals[0])
+            time.sleep(0.05)
+        return _outcome(folder, codes)
+
+
+def _outcome(folder: Path, codes: list[int | None]) -> Any:
+    """The first failure is the cause; those of other ranks follow from it."""
+    for rank, code in enumerate(codes):
+        if code is not None and code < 0:
+            hint = ", perhaps for want of memory" if code == -signal.SIGKILL else ""
+            raise TrainingFailed(f"rank {rank} was killed by {signal.Signals(-code).name}{hint}")
+    if (folder / "error").exists():
+        raise pickle.loads((folder / "error").read_bytes())
+    if any(codes):
+        raise TrainingFailed(f"the ranks ended with exit codes {codes}")
+    return pickle.loads((folder / "result").read_bytes())

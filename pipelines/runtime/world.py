@@ -1,0 +1,132 @@
+"""The ranks of one job, and this rank's device."""
+
+import ctypes
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+from ...data.errors import QuorankError
+from ...slurm.environment import Place
+from ..settings import TrainerSettings
+
+T = TypeVar("T")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@dataclass(frozen=True)
+class World:
+    place: Place
+    device: torch.device
+    timeout: timedelta
+    control: Any
+    """A gloo group, so that agreeing on a flag never waits for a GPU."""
+
+    @property
+    def rank(self) -> int:
+        return self.place.rank
+
+    @property
+    def ranks(self) -> int:
+        return self.place.ranks
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [value] * self.ranks
+        if self.ranks > 1:
+            dist.all_gather_object(values, value, group=self.control)
+        return values
+
+    def gather_numbers(self, *numbers: float) -> torch.Tensor:
+        """[ranks, numbers] in float64, on every rank."""
+        gathered = torch.zeros(self.ranks, len(numbers), dtype=torch.float64)
+        gathered[self.rank] = torch.tensor(numbers, dtype=torch.float64)
+        return self.total(gathered)
+
+    def total(self, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.to("cpu", copy=True)
+        if self.ranks > 1:
+            dist.all_reduce(tensor, group=self.control)
+        return tensor
+
+    @contextmanager
+    def scratch(self, parent: Path, prefix: str) -> Iterator[Path]:
+        """A temporary folder that all ranks share. Rank 0 makes and removes it."""
+        folder = Path(self.gather(tempfile.mkdtemp(prefix=prefix, dir=parent) if self.rank == 0 else "")[0])
+        try:
+            yield folder
+        finally:
+            if self.rank == 0:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def say(self, message: str) -> None:
+        if self.rank == 0:
+            tqdm.write(message, file=sys.stderr)
+
+
+def _device(place: Place, accelerator: str) -> torch.device:
+    gpus = 0 if accelerator == "cpu" else torch.cuda.device_count()
+    if gpus == 0 and accelerator == "auto" and int(os.environ.get("SLURM_GPUS_ON_NODE", 0)):
+        raise QuorankError("this job holds GPUs, but torch sees none; install torch's CUDA build, or ask for no GPUs")
+    if gpus == 0 and accelerator != "cuda":
+        return torch.device("cpu")
+    # TorchRec takes it for granted that rank r has GPU r modulo the ranks of a node.
+    if gpus < place.local_ranks or place.local_rank != place.rank % place.local_ranks:
+        raise QuorankError(
+            f"{place.local_ranks} ranks on this node need a GPU each, and torch sees {gpus}; under SLURM, let every "
+            "task see all GPUs of its node (--gres, not --gpus-per-task) and keep the block distribution"
+        )
+    return torch.device("cuda", place.local_rank)
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns large blocks to the kernel at once, and a CPU step then spends much of its time in page faults."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+@contextmanager
+def joined(place: Place, settings: TrainerSettings) -> Iterator[World]:
+    """Join the process group, and leave the calling program's threads and random state as they were."""
+    if dist.is_initialized():
+        raise QuorankError("torch.distributed is already initialised; call Quorank from a process of its own")
+    device, timeout = _device(place, settings.accelerator), timedelta(minutes=settings.timeout_minutes)
+    threads = torch.get_num_threads()
+    torch.set_flush_denormal(True)
+    torch.set_num_threads(settings.threads or place.cores or max(len(os.sched_getaffinity(0)) // place.local_ranks, 1))
+    _keep_freed_memory()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        init_method=place.rendezvous,
+        store=None if place.rendezvous else dist.HashStore(),
+        rank=place.rank,
+        world_size=place.ranks,
+        timeout=timeout,
+        device_id=device if device.type == "cuda" else None,
+    )
+    world = World(place, device, timeout, dist.new_group(backend="gloo", timeout=timeout))
+    failed = True
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield world
+        world.gather_numbers(0)
+        failed = False
+    finally:
+        torch.set_flush_denormal(False)
+        torch.set_num_threads(threads)
+        # After a failure the peers may be inside a collective, and tearing down would wait for them.
+        if place.ranks == 1 or not failed:
+            dist.destroy_process_group()

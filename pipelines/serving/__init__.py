@@ -1,0 +1,1 @@
+"""The scorer, and exported models."""

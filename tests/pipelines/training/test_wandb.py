@@ -1,0 +1,52 @@
+import json
+import threading
+from pathlib import Path
+
+import pytest
+import wandb
+from helpers import cli, flags, small
+from offline_wandb import attempts
+
+from quorank.pipelines.runs.history import read_history
+from quorank.pipelines.train import train
+
+SHORT = {"base.max_steps": 20, "adapter.max_steps": 10, "adapter.learning_rate": 0.01, "trainer.log_steps": 5}
+
+
+def test_without_a_login_one_offline_run_covers_both_stages(data, tmp_path):
+    run, home = tmp_path / "run", {"HOME": str(tmp_path), "NETRC": str(tmp_path / "none")}
+    done = cli("train", data.folder, "--out", run, *flags(SHORT | {"wandb.mode": "auto"}), env=home)
+    assert done.returncode == 0, done.stderr
+    (attempt,) = attempts(run)
+    local, metrics = read_history(run), json.loads((run / "metrics.json").read_text())
+    assert attempt["config"]["model"]["dim"] == 16
+    assert attempt["exit_codes"] == [0]
+    assert [row["_step"] for row in attempt["history"]] == [5, 10, 15, 20, 25, 30]
+    for logged, row in zip(attempt["history"], local, strict=True):
+        for name in ("loss", "requests_per_second", "loader_wait_share", "peak_memory_gib/rank0"):
+            assert logged[f"{row['stage']}/{name}"] == row[name]
+    assert attempt["history"][3]["base/validation/gauc"] == metrics["base"]["validation"]["gauc"]
+
+    table = json.loads(next(attempt["files"].glob("media/table/sharding_plan*")).read_text())
+    assert ["item__remainder", 8, 16, "replicated", 8 * 17 * 4] in table["data"]
+    referenced = [Path(artifact["path"]).name for artifact in attempt["artifacts"] if "path" in artifact]
+    assert referenced == [name for stage in ("base", "adapter") if (name := metrics[stage]["checkpoint"])]
+
+
+@pytest.mark.parametrize("fault", ["raises at the start", "raises later", "hangs"])
+def test_a_wandb_fault_never_stops_training(data, tmp_path, monkeypatch, capsys, fault):
+    release = threading.Event()
+
+    def broken(*args, **kwargs):
+        if fault == "hangs":
+            release.wait()
+        raise RuntimeError("the service is down")
+
+    monkeypatch.setattr("quorank.pipelines.training.tracker._FINISH_TIMEOUT", 0.1 if fault == "hangs" else 60)
+    monkeypatch.setattr(*((wandb.Run, "log") if fault == "raises later" else (wandb, "init")), broken)
+    try:
+        assert train(data.folder, tmp_path, small(SHORT | {"wandb.mode": "offline"}), 1)["finished"]
+    finally:
+        release.set()
+    assert len(read_history(tmp_path)) == 6
+    assert fault == "hangs" or "the service is down" in capsys.readouterr().err
