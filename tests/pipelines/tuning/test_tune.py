@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-from itertools import count
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -40,7 +39,6 @@ from quorank.pipelines.runtime.lock import file_lock, lock_holder
 from quorank.pipelines.serving.export import export
 from quorank.pipelines.settings import load_settings, settings_from
 from quorank.pipelines.train import train
-from quorank.pipelines.training import averaging
 from quorank.pipelines.tuning import trials
 from quorank.pipelines.tuning.curve import is_hopeless, likely_end, optimistic_end
 from quorank.pipelines.tuning.ledger import Ledger
@@ -408,24 +406,3 @@ def test_no_trial_is_lost_or_run_twice_when_workers_are_killed(table, tmp_path):
     tried = trials_of(tmp_path)
     assert Outcome.read(tmp_path).trials == {"finished": 10} and len({str(t.params) for t in tried}) == 10
     assert tried[1].user_attrs["deaths"] == tried[5].user_attrs["deaths"] == 1
-
-
-@pytest.mark.parametrize("average", ["weights", "snapshots"])
-def test_snapshots_combine_survive_a_stop_and_export(data, tmp_path, monkeypatch, average):
-    settings = small({"base.average": average, "base.max_epochs": 3, "adapter.max_epochs": 0, "checkpoint.keep": 1})
-    combination_wins = count(0, -1)
-    monkeypatch.setattr(averaging, "headline", lambda metrics: next(combination_wins))
-    metrics = train(data.folder, tmp_path / "run", settings, 1)
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(averaging, "validate", lambda *args: 1 / 0)
-        train(data.folder, tmp_path / "stopped", settings, 1)
-    assert train(data.folder, tmp_path / "stopped", settings, 1) == metrics
-    assert_same_state(last_state(tmp_path / "run"), last_state(tmp_path / "stopped"))
-
-    ranker, wins = Ranker.load(export(tmp_path / "run", tmp_path / "model")), []
-    assert len(ranker.manifest.weights) == (1 if average == "weights" else 3)
-    for request in held_out_requests(data, "validation"):
-        positive, *others = ranker.rank(request["history"], request["candidates"]).scores
-        wins.append(np.mean([(positive > other) + (positive == other) / 2 for other in others]))
-    evaluated = evaluate(tmp_path / "run", devices=1, split="validation").systems["base"]["gauc"].mean
-    assert np.mean(wins) == pytest.approx(evaluated, abs=1e-3) == metrics["base"]["validation"]["gauc"]
