@@ -27,9 +27,10 @@ from quorank.pipelines.runs.progress import headline
 from quorank.pipelines.runs.run import Run
 from quorank.pipelines.settings import settings_from
 from quorank.pipelines.train import train
-from quorank.pipelines.tuning import ledger
 from quorank.pipelines.tuning.settings import SearchSettings
+from quorank.pipelines.tuning.strategies.samplers import Bayesian
 from quorank.pipelines.tuning.study import StudyManifest
+from quorank.pipelines.tuning.trial_store import TrialStore
 from quorank.pipelines.tuning.tune import tune
 
 BUDGETS = {"frappe": 400, "credit": 120, "bank": 80, "employee": 80, "movietweetings": 300}
@@ -68,11 +69,14 @@ COMMON = {"wandb.mode": "disabled", "trainer.threads": 1, "data.workers": 0, "ad
 
 
 class Job(NamedTuple):
+    """A job measures one method on one data set with one seed."""
+
     data: str
     method: str
     seed: int
 
     def folder(self, work: Path) -> Path:
+        """Return the folder of this job's study or run."""
         return work / self.data / f"{''.join(filter(str.isalnum, self.method))}-{self.seed}"
 
 
@@ -80,6 +84,7 @@ Results = dict[Job, dict[str, Any]]
 
 
 def prepare_data(source: Path, work: Path, name: str) -> None:
+    """Prepare one data set under `work`, unless it is there already."""
     if (out := work / name / "data").exists():
         return
     if name == LOG:
@@ -104,10 +109,10 @@ def _searched(source: Path, work: Path, job: Job) -> dict[str, Any]:
     if options.get("warm_start"):
         options["warm_start"] = [Job(other, DEFAULT, job.seed).folder(work) for other in BUDGETS if other != job.data]
     settings = settings_from(COMMON | {"seed": job.seed})
-    stock = patch.object(ledger, "_sampler", lambda _strategy, _space, seed: optuna.samplers.TPESampler(seed=seed))
+    stock = patch.object(Bayesian, "sampler", lambda _self, seed: optuna.samplers.TPESampler(seed=seed))
     with stock if job.method == STOCK else nullcontext():
         outcome = tune(work / job.data / "data", folder, budget, SearchSettings(**options), settings, workers=0)
-    trials = ledger.Ledger(folder, StudyManifest.read(folder), "base")
+    trials = TrialStore(folder, StudyManifest.read(folder), "base")
     curve = [(t.user_attrs["seconds"], t.value or 0) for t in trials.trials(optuna.trial.TrialState.COMPLETE)]
     return {
         "best": max(score for _, score in curve),
@@ -120,6 +125,7 @@ def _searched(source: Path, work: Path, job: Job) -> dict[str, Any]:
 
 
 def measure(source: Path, work: Path, job: Job) -> dict[str, Any]:
+    """Run a job and return its scores, or read them if it has run before."""
     folder = job.folder(work)
     if not (record := folder.with_suffix(".json")).exists():
         shutil.rmtree(folder, ignore_errors=True)
@@ -143,10 +149,10 @@ def _race(results: Results, data: str) -> Iterator[Sequence[str]]:
         for seed in SEEDS:
             theirs, curve = results[Job(data, method, seed)]["best"], results[Job(data, DEFAULT, seed)]["curve"]
             shares.append(min((seconds for seconds, score in curve if score >= theirs), default=np.inf) / BUDGETS[data])
-            notes.append("†" * (curve[0][1] >= theirs))
+            notes.append("†" if curve[0][1] >= theirs else "")
         shown = ", ".join("never" if s == np.inf else f"{s:.0%}{note}" for s, note in zip(shares, notes, strict=True))
         scores = (f"{_by_seed(results, data, name, 'best').mean():.4f}" for name in (method, DEFAULT))
-        yield data, method, *scores, shown, f"{goal:.0%}" + ", **missed**" * bool(median(shares) > goal)
+        yield data, method, *scores, shown, f"{goal:.0%}, **missed**" if median(shares) > goal else f"{goal:.0%}"
 
 
 def _gains(results: Results, data: str) -> Sequence[str]:
@@ -173,7 +179,7 @@ def _methods(results: Results, sets: Sequence[str]) -> str:
 
 
 def waves() -> list[list[Job]]:
-    """A warm start needs the first wave's studies."""
+    """Return the jobs in two waves, since a warm start needs the first wave's studies."""
     racing = (DEFAULT, *BASELINES, ONE_TRIAL)
     return [
         [Job(data, method, seed) for data in BUDGETS for method in racing for seed in SEEDS],
@@ -187,6 +193,7 @@ def _warm_up() -> None:
 
 
 def main() -> None:
+    """Run every job and rewrite the page's tables."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", metavar="DATA", type=Path)
     parser.add_argument("work", metavar="WORK", type=Path)

@@ -9,6 +9,7 @@ from ..runtime.processes import begin_as_child, exit_now
 
 
 def main(folder: Path, started: float, threads: int) -> None:
+    """Run one worker, and exit with its status."""
     with deferring_signals():
         begin_as_child()
         from .worker import work

@@ -8,6 +8,8 @@ from ..runs.run import STUDY_OUTCOME
 
 
 class Outcome(Manifest):
+    """An outcome records a study's winner and its scores. Its file marks the study as finished."""
+
     FILE = STUDY_OUTCOME
     DESCRIBES = "a finished study"
 
@@ -28,6 +30,7 @@ class Outcome(Manifest):
     meta: dict[str, float]
 
     def verdicts(self) -> list[str]:
+        """Say for each stage whether the best trial's lead over the defaults was beyond chance."""
         return [
             f"The best {stage} trial leads the defaults by {lead}"
             + ("." if lead.is_positive else ", which may be chance, so the defaults are kept.")

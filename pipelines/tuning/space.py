@@ -17,6 +17,8 @@ _GRID_POINTS = 3
 
 
 class Range(Section):
+    """A range lets a setting take any number between two bounds."""
+
     low: float
     high: float
     log: bool = False
@@ -28,28 +30,33 @@ class Range(Section):
             raise ValueError("low must be below high, and above 0 for log")
         return self
 
-    def typed(self, value: float) -> float:
+    def clipped(self, value: float) -> float:
+        """Clip a value to the range, and round it if the range holds integers."""
         value = min(max(value, self.low), self.high)
         return round(value) if self.integer else float(value)
 
-    def place_of(self, value: float) -> float:
-        """From 0 at `low` to 1 at `high`."""
+    def coordinate_of(self, value: float) -> float:
+        """Map a value to its coordinate, which runs from 0 at `low` to 1 at `high`."""
         if self.log:
             return math.log(value / self.low) / math.log(self.high / self.low)
         return (value - self.low) / (self.high - self.low)
 
-    def at(self, place: float) -> float:
+    def at(self, coordinate: float) -> float:
+        """Map a coordinate to its value, clipped to the range."""
         low, high = self.low, self.high
-        return self.typed(low * (high / low) ** place if self.log else low + (high - low) * place)
+        return self.clipped(low * (high / low) ** coordinate if self.log else low + (high - low) * coordinate)
 
     @property
     def grid(self) -> list[Any]:
+        """Return up to three evenly spread values for a grid search."""
         return list(dict.fromkeys(self.at((point + 0.5) / _GRID_POINTS) for point in range(_GRID_POINTS)))
 
 
 class Choice(Section):
+    """A choice lets a setting take one of the listed values."""
+
     grid: list[str] = Field(min_length=1)
-    """As on a command line."""
+    """The values are spelled as on a command line."""
 
 
 Space = dict[str, Range | Choice]
@@ -98,6 +105,7 @@ _ADAPTER: Space = {
 
 
 def has_effect(name: str, values: Mapping[str, Any]) -> bool:
+    """Tell whether a setting matters beside the other values. A linear model ignores those of the network."""
     return not (name in _OF_THE_NETWORK and values.get("table.model") == "linear")
 
 
@@ -118,9 +126,8 @@ def space_for(run: Run, fixed: Mapping[str, Any], file: Path | None) -> Space:
         try:
             space[name] = Range(**given) if isinstance(given, Mapping) else Choice(grid=np.atleast_1d(given).tolist())
         except (ValidationError, ValueError) as error:
-            raise QuorankError(
-                f"{file}: {name} must be a list of values, or low and high with log or integer"
-            ) from error
+            problem = "must be a list of values, or low and high with log or integer"
+            raise QuorankError(f"{file}: {name} {problem}") from error
         for value in space[name].grid:
             settings_from({name: value})
     return space
@@ -136,7 +143,7 @@ def _entries(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def inside(space: Space, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of the values that lie in the space, spelled as it spells them."""
+    """Return those of the values that lie in the space, spelled as it spells them."""
     kept = {}
     for name in filter(values.__contains__, space):
         value, allowed = values[name], space[name]
@@ -145,7 +152,7 @@ def inside(space: Space, values: Mapping[str, Any]) -> dict[str, Any]:
             if choice := next((choice for choice in allowed.grid if choice.lower() == text.lower()), None):
                 kept[name] = choice
         elif isinstance(value, int | float) and allowed.low <= value <= allowed.high:
-            kept[name] = allowed.typed(value)
+            kept[name] = allowed.clipped(value)
     return kept
 
 

@@ -18,11 +18,13 @@ from .settings import SearchSettings
 from .space import Space, inside, resolved, space_for
 from .warm_start import meta_features, nearest_settings
 
-TURN = ".turn"
+STUDY_LOCK = ".turn"
 """Whoever holds its lock may change the study."""
 
 
 class StudyManifest(Manifest):
+    """A study's manifest records what was asked for, so that every worker and every resumption agrees."""
+
     FILE = STUDY_FILE
     DESCRIBES = "a study (make one with `quorank tune`)"
 
@@ -31,12 +33,12 @@ class StudyManifest(Manifest):
     budget: float
     search: SearchSettings
     fixed: dict[str, Any]
-    """The settings that the user gave."""
+    """The user gave these settings."""
     space: Space
     defaults: dict[str, Any]
-    """Where in the space the default settings lie."""
+    """The default settings lie at this point of the space."""
     hints: list[dict[str, Any]]
-    """From earlier studies."""
+    """These settings won earlier studies."""
     adapts: bool
     meta: dict[str, float]
 
@@ -60,9 +62,8 @@ def plan_study(
     if "adapter" in run.settings.stages and "table.model" in space:
         raise QuorankError("a linear model has no adapter; to vary table.model, set adapter.max_epochs 0")
     if (out / STUDY_FILE).exists():
-        return _resumed(StudyManifest.read(out), run.manifest.fingerprint, search, fixed, out).model_copy(
-            update={"budget": budget, "data": run.data.folder}
-        )
+        earlier = _resumed(StudyManifest.read(out), run.manifest.fingerprint, search, fixed, out)
+        return earlier.model_copy(update={"budget": budget, "data": run.data.folder})
     if out.exists() and (not out.is_dir() or {path.name for path in out.glob("[!.]*")} - {SLURM_FOLDER, STUDY_FILE}):
         raise QuorankError(f"{out} holds other files and is not a study; choose another --out")
     return StudyManifest(
@@ -93,7 +94,7 @@ def _resumed(
 
 
 class Clock:
-    """The time during which any worker was at work. Time in a queue, or after a kill, costs no budget."""
+    """A clock counts the time during which any worker was at work. A queue, or a wait after a kill, is free."""
 
     def __init__(self, study: Path, started: float) -> None:
         self._folder, self._started, self._read_at, self._elapsed = study / "clock", started, -math.inf, 0.0
@@ -101,6 +102,7 @@ class Clock:
         self._pause = 1.0
 
     def elapsed(self) -> float:
+        """Note that this worker is alive, and return the seconds of the budget that are gone."""
         if (now := time.time()) - self._read_at > self._pause:
             write_text(self._own, f"{self._started} {now}")
             self._elapsed, self._read_at, end = 0.0, now, -math.inf

@@ -16,10 +16,10 @@ from ..runtime.processes import start_child
 from ..settings import Settings
 from .outcome import LeftToAnother, Outcome
 from .settings import SearchSettings
-from .study import TURN, plan_study
+from .study import STUDY_LOCK, plan_study
 
-_MOST_RESTARTS = 10
-"""Of each worker, with no trial validated in between."""
+_MAX_RESTARTS = 10
+"""Each worker may be replaced this often with no trial validated in between."""
 
 
 def tune(
@@ -41,7 +41,7 @@ def tune(
         manifest = plan_study(data, folder, budget, search or SearchSettings(), settings or Settings(), workers)
         if not (folder / Outcome.FILE).exists():
             folder.mkdir(parents=True, exist_ok=True)
-            with file_lock(folder / TURN):
+            with file_lock(folder / STUDY_LOCK):
                 manifest.write(folder)
             if workers == 0:
                 from .worker import work
@@ -61,10 +61,6 @@ def _gpus() -> list[str]:
     return [str(number) for number, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
 
 
-def _validated_runs(folder: Path) -> int:
-    return sum(1 for _ in folder.glob("trials/*/*/metrics.json"))
-
-
 def _supervise(folder: Path, started: float, workers: int | None, may_use_gpus: bool) -> None:
     gpus = _gpus() if may_use_gpus else []
     workers = workers or len(gpus) or 1
@@ -72,9 +68,8 @@ def _supervise(folder: Path, started: float, workers: int | None, may_use_gpus: 
     with ExitStack() as stack:
 
         def start(number: int) -> subprocess.Popen[bytes]:
-            env = {"OMP_NUM_THREADS": str(threads)} | (
-                {"CUDA_VISIBLE_DEVICES": gpus[number % len(gpus)]} if gpus else {}
-            )
+            env = {"CUDA_VISIBLE_DEVICES": gpus[number % len(gpus)]} if gpus else {}
+            env["OMP_NUM_THREADS"] = str(threads)
             return start_child(stack, f"{__package__}.child", (folder, started, threads), env)
 
         children, restarts, forwarded = [start(number) for number in range(workers)], list[int](), False
@@ -87,8 +82,8 @@ def _supervise(folder: Path, started: float, workers: int | None, may_use_gpus: 
                     child.send_signal(received_signals[0])
             for number, code in enumerate(codes):
                 if code is not None and code < 0 and not forwarded:
-                    restarts.append(_validated_runs(folder))
-                    if restarts.count(restarts[-1]) > _MOST_RESTARTS * workers:
+                    restarts.append(validated := len(list(folder.glob("trials/*/*/metrics.json"))))
+                    if restarts.count(validated) > _MAX_RESTARTS * workers:
                         raise TrainingFailed(f"workers keep dying of {signal.Signals(-code).name}; see {folder}/trials")
                     print(f"A worker was killed by {signal.Signals(-code).name}; starting another", file=sys.stderr)
                     children[number] = start(number)

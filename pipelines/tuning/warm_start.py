@@ -28,12 +28,12 @@ def meta_features(data: Dataset) -> dict[str, float]:
     }
 
 
-def nearest_settings(places: Sequence[Path], meta: dict[str, float]) -> list[dict[str, Any]]:
-    """The winning settings of the nearest finished studies in or under `places`."""
+def nearest_settings(folders: Sequence[Path], meta: dict[str, float]) -> list[dict[str, Any]]:
+    """Return the winning settings of the nearest finished studies in or under `folders`."""
     studies = []
-    for place in places:
-        if not (found := [*place.glob(Outcome.FILE), *place.glob(f"*/{Outcome.FILE}")]):
-            raise QuorankError(f"--warm-start {place} holds no finished study")
+    for folder in folders:
+        if not (found := [*folder.glob(Outcome.FILE), *folder.glob(f"*/{Outcome.FILE}")]):
+            raise QuorankError(f"--warm-start {folder} holds no finished study")
         studies += [Outcome.read(path.parent) for path in sorted(found)]
     alike = [study for study in studies if study.meta.keys() == meta.keys()]
     alike.sort(key=lambda study: sum((study.meta[name] - value) ** 2 for name, value in meta.items()))

@@ -20,23 +20,22 @@ from ...slurm.jobs import requeue_if_running
 from ...slurm.signals import Interrupted, deferring_signals, received_signals, wants_requeue
 from ..runtime.launch import launch
 from ..runtime.lock import file_lock
-from ..settings import Stage, settings_from
+from ..settings import settings_from
 from .finish import finish
-from .ledger import Ledger
 from .outcome import Outcome
-from .population import EPOCHS
 from .study import Clock, StudyManifest
-from .trials import TrialRunner, cause_of, fold_run, train_quietly
+from .trial_store import TrialStore
+from .trials import TrialRunner, cause_of, train_quietly
 from .winner import Winner
 
 _BASE_SHARE, _SUPERNET_SHARE = 0.7, 0.25
 _GRACE = 0.05
 """The share of the budget by which the final training may run over."""
-_MOST_FAILURES_IN_A_ROW = 20
+_MAX_FAILURES_IN_A_ROW = 20
 
 
 def work(folder: Path, started: float, threads: int | None = None) -> None:
-    """`started` is when the command began, by `time.time`."""
+    """Work on a study until it is finished. `started` is when the command began, by `time.time`."""
     with deferring_signals():
         _Worker(folder, started, threads).run()
 
@@ -50,21 +49,21 @@ class _Worker:
         requests = self.data.manifest.report.requests["test"]
         finishing = 2.5 + requests * (3e-5 * self.data.manifest.most_candidates if self.data.manifest.table else 1.2e-3)
         self.deadline = self.manifest.budget - min(finishing, self.manifest.budget / 3)
-        self.winner, self.ledgers = Winner(folder, self.manifest, self.fixed), list[Ledger]()
+        self.winner, self.stores = Winner(folder, self.manifest, self.fixed), list[TrialStore]()
 
     def run(self) -> None:
+        """Search each stage in turn, then finish the study."""
         if (self.folder / Outcome.FILE).exists():
             return
-        base = Ledger(self.folder, self.manifest, "base")
+        base = TrialStore(self.folder, self.manifest, "base")
         with file_lock(self.folder / ".setup"):
             folds, structure = self._folds(), self._structure()
-        self._stage(base, _BASE_SHARE if self.manifest.adapts else 1, folds, {"adapter.max_epochs": 0}, structure, None)
+        self._stage(base, folds, structure, None)
         if not (best := base.best()):
-            failed = [trial.user_attrs["cause"] for trial in base.trials(TrialState.FAIL)]
-            raise TrainingFailed(f"no trial finished; the first failed with: {failed[0] if failed else 'no cause'}")
+            cause = next((trial.user_attrs["cause"] for trial in base.trials(TrialState.FAIL)), "no cause")
+            raise TrainingFailed(f"no trial finished; the first failed with: {cause}")
         if self.manifest.adapts:
-            adapters, init = Ledger(self.folder, self.manifest, "adapter"), fold_run(base.folder_of(best.number))
-            self._stage(adapters, 1, folds[:1], {"base.max_epochs": 0}, {}, init)
+            self._stage(TrialStore(self.folder, self.manifest, "adapter"), folds[:1], {}, base.run_of(best.number))
         self._finish(structure)
 
     def _finish(self, structure: dict[str, Any]) -> None:
@@ -73,8 +72,8 @@ class _Worker:
         while not (self.folder / Outcome.FILE).exists():
             with file_lock(self.folder / ".finish", wait=False) as ours:
                 if ours and not (self.folder / Outcome.FILE).exists():
-                    self.winner.write(self.ledgers, lambda: limit - self.clock.elapsed())
-                    finish(self.folder, self.manifest, self.ledgers, structure, self.clock)
+                    self.winner.write(self.stores, lambda: limit - self.clock.elapsed())
+                    finish(self.folder, self.manifest, self.stores, structure, self.clock)
             if ours or "SLURM_ARRAY_TASK_ID" in os.environ:
                 return
             self._pause()
@@ -101,52 +100,41 @@ class _Worker:
             write_text(found, json.dumps(chosen))
         return json.loads(found.read_text())
 
-    def _stage(
-        self,
-        ledger: Ledger,
-        share: float,
-        folds: list[Path],
-        stage_only: dict[str, Any],
-        structure: dict[str, Any],
-        init: Path | None,
-    ) -> None:
+    def _stage(self, store: TrialStore, folds: list[Path], structure: dict[str, Any], init: Path | None) -> None:
         """However small the budget, one trial is run, if only for a few steps."""
-        self.ledgers.append(ledger)
-        failures = 0
-        while not ledger.closed():
-            if self.winner.reserve(self.ledgers)(0):
+        self.stores.append(store)
+        share = _BASE_SHARE if store.stage == "base" and self.manifest.adapts else 1
+        stage_only, failures = {"adapter.max_epochs" if store.stage == "base" else "base.max_epochs": 0}, 0
+        while not store.closed():
+            if self.winner.reserve(self.stores)(0):
                 self.winner.prepare_data(wait=False)
             out_of_time = self._timer(share)
-            late = out_of_time() and bool(ledger.best() or ledger.busy())
-            with nullcontext() if late else ledger.next_trial() as chosen:
-                if chosen is None:
+            late = out_of_time() and bool(store.best() or store.busy())
+            with nullcontext() if late else store.next_trial() as trial:
+                if trial is None:
                     # Until it is closed, a worker may yet die and leave its trial to us.
-                    if not ledger.close(late):
+                    if not store.close(late):
                         self._pause()
                     continue
-                trial, values = chosen
-                values = self.fixed | ({} if trial.user_attrs.get("defaults") else structure) | values | stage_only
-                if ledger.strategy == "population":
-                    values |= {"base.max_epochs": EPOCHS, "seed": self.fixed.get("seed", 0) + trial.number}
-                parent = trial.user_attrs.get("parent")
-                start = init if parent is None else fold_run(ledger.folder_of(parent))
-                runner = TrialRunner(ledger, trial, values, folds, start, out_of_time)
-                failures = failures + 1 if (cause := self._try(runner, ledger.stage)) else 0
-            if failures == _MOST_FAILURES_IN_A_ROW:
+                values = self.fixed | ({} if trial.user_attrs.get("defaults") else structure) | trial.params
+                values |= stage_only | store.strategy.overrides(trial.number, self.fixed.get("seed", 0))
+                start = store.run_of(trial.user_attrs["parent"]) if "parent" in trial.user_attrs else init
+                runner = TrialRunner(store, trial, values, folds, start, out_of_time)
+                failures = failures + 1 if (cause := self._try(runner)) else 0
+            if failures == _MAX_FAILURES_IN_A_ROW:
                 raise TrainingFailed(f"{failures} trials in a row failed, the last with: {cause}")
         with file_lock(self.folder / ".setup"):
-            self._settle(ledger)
+            self._check_lead(store)
 
-    def _settle(self, ledger: Ledger) -> None:
+    def _check_lead(self, store: TrialStore) -> None:
         """The best of many leads by chance alone, and may then be worse than the defaults on new data."""
-        if (defaults := ledger.fallback()) and (best := ledger.best()) and best.number != defaults.number:
-            runs = tuple(fold_run(ledger.folder_of(trial.number)) for trial in (best, defaults))
-            lead = launch(f"{__package__}.lead:lead_of", runs, 1, settings_from(self.fixed).trainer)
-            ledger.settle(best if lead.is_positive else defaults, lead)
+        if (defaults := store.fallback()) and (best := store.best()) and best.number != defaults.number:
+            runs = store.run_of(best.number), store.run_of(defaults.number)
+            store.record_lead(launch(f"{__package__}.lead:lead_of", runs, 1, settings_from(self.fixed).trainer))
 
     def _timer(self, share: float) -> Callable[[], bool]:
-        """Tells when a trial that begins now must end, to leave time for the final training."""
-        reserve, started = self.winner.reserve(self.ledgers), self.clock.elapsed()
+        """Return a function that tells when a trial that begins now must end, to leave time for the refit."""
+        reserve, started = self.winner.reserve(self.stores), self.clock.elapsed()
         return lambda: (now := self.clock.elapsed()) > share * (self.deadline - reserve(now - started))
 
     def _pause(self) -> None:
@@ -160,19 +148,20 @@ class _Worker:
                 requeue_if_running()
             raise Interrupted(f"stopped on a signal; the same command resumes {self.folder}")
 
-    def _try(self, runner: TrialRunner, stage: Stage) -> str | None:
-        """Return the cause, if it failed."""
+    def _try(self, runner: TrialRunner) -> str | None:
+        """Run a trial and record its end. Return the cause, if it failed."""
+        store, trial = runner.store, runner.trial
         try:
             self._stop_if_asked()
-            state, value, facts = runner.run()
+            state, value, attrs = runner.run()
         except Interrupted:
             # It did not die, so taking it over must not count against it.
-            runner.trial.set_user_attr("deaths", runner.trial.user_attrs.get("deaths", 0) - 1)
+            trial.set_user_attr("deaths", trial.user_attrs.get("deaths", 0) - 1)
             self._stop_if_asked()
             raise
         except Exception as error:
-            state, value, facts = TrialState.FAIL, None, {"cause": cause_of(error)}
-        runner.ledger.record(runner.trial, state, value, facts | {"seconds": self.clock.elapsed()})
-        result = facts.get("cause") or ("ended early" if value is None else f"{value:.4f}")
-        print(f"{self.clock.elapsed():.0f} s: {stage} trial {runner.trial.number + 1}: {result}", file=sys.stderr)
-        return facts.get("cause")
+            state, value, attrs = TrialState.FAIL, None, {"cause": cause_of(error)}
+        store.record(trial, state, value, attrs | {"seconds": self.clock.elapsed()})
+        result = attrs.get("cause") or ("ended early" if value is None else f"{value:.4f}")
+        print(f"{self.clock.elapsed():.0f} s: {store.stage} trial {trial.number + 1}: {result}", file=sys.stderr)
+        return attrs.get("cause")

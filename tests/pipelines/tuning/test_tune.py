@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -37,17 +39,14 @@ from quorank.pipelines.runs.status import status
 from quorank.pipelines.runtime.launch import launch
 from quorank.pipelines.runtime.lock import file_lock, lock_holder
 from quorank.pipelines.serving.export import export
-from quorank.pipelines.settings import load_settings, settings_from
+from quorank.pipelines.settings import checked, load_settings, settings_from
 from quorank.pipelines.train import train
 from quorank.pipelines.tuning import trials
-from quorank.pipelines.tuning.curve import is_hopeless, likely_end, optimistic_end
-from quorank.pipelines.tuning.ledger import Ledger
-from quorank.pipelines.tuning.local import Tried, propose
-from quorank.pipelines.tuning.moves import Tilt, completed, tilted
 from quorank.pipelines.tuning.outcome import LeftToAnother, Outcome
-from quorank.pipelines.tuning.settings import SearchSettings
-from quorank.pipelines.tuning.space import Choice, Range, inside
+from quorank.pipelines.tuning.settings import STRATEGIES, SearchSettings
+from quorank.pipelines.tuning.strategies.base import Proposal, Strategy, best_trial
 from quorank.pipelines.tuning.study import Clock, StudyManifest, plan_study
+from quorank.pipelines.tuning.trial_store import TrialStore
 from quorank.pipelines.tuning.tune import tune
 
 QUICK = {"wandb.mode": "disabled", "trainer.accelerator": "cpu", "trainer.threads": 1, "base.batch_size": 256}
@@ -67,7 +66,7 @@ def study(data, out, settings=BRIEF, budget=600, **search):
 
 
 def trials_of(folder, stage="base"):
-    return Ledger(folder, StudyManifest.read(folder), stage).trials()
+    return TrialStore(folder, StudyManifest.read(folder), stage).trials()
 
 
 def test_a_study_begins_with_the_defaults_and_leaves_a_config_that_repeats_its_winner(table, tmp_path, monkeypatch):
@@ -149,47 +148,6 @@ def test_a_task_of_an_array_does_not_wait_for_the_final_training(table, tmp_path
     assert study(table, tmp_path)[0].refitted
 
 
-def test_local_search_climbs_a_bowl_sooner_than_chance_and_stays_in_the_space():
-    space = {f"x{n}": Range(low=1, high=100, log=True) for n in range(6)}
-    space |= {"whole": Range(low=1, high=3, integer=True), "kind": Choice(grid=["a", "b", "c"])}
-
-    def score(values):
-        return (values["kind"] == "b") - sum(np.log10(values[f"x{n}"] / 25) ** 2 for n in range(6))
-
-    for seed in range(3):
-        rng, start = np.random.default_rng(seed), {f"x{n}": 10.0 for n in range(6)} | {"kind": "a"}
-        tried = [Tried(start, score(start))]
-        for number in range(30):
-            values = propose(tried, space, 100 * seed + number) or completed({}, space, rng)
-            assert inside(space, values) == values and values.keys() == space.keys()
-            tried.append(Tried(values, score(values)))
-        drawn = [{f"x{n}": 100 ** rng.random() for n in range(6)} | {"kind": rng.choice([*"abc"])} for _ in range(60)]
-        assert max(trial.score for trial in tried) > max(map(score, drawn))
-
-
-def test_a_tilt_moves_the_settings_of_one_purpose_together():
-    space = {
-        name: Range(low=0.01, high=100, log=True) for name in ("base.learning_rate", "embedding.damping", "table.l2")
-    }
-    space |= {"table.dim": Choice(grid=["32", "8", "16"]), "table.operations": Choice(grid=["mlp", "cross"])}
-    start = dict(zip(space, [1, 1, 1, "16", "mlp"], strict=True))
-    assert list(tilted(start, space, Tilt(1, 0, 1), 0.25).values()) == pytest.approx([10, 0.1, 1, "32", "mlp"])
-    won = [Tried(start, 0.5), Tried(start | {"table.l2": 10}, 0.6)]
-    assert propose(won, space, 0) == pytest.approx(start | {"table.l2": 10**1.6})
-
-
-def test_a_stalled_local_search_shares_its_trials_with_a_global_one():
-    space = {"x": Range(low=0, high=1)}
-    tried = [Tried({"x": number / 20}, -number) for number in range(10)]
-    assert [count for count in range(1, 11) if propose(tried[:count], space, 0) is None] == [7, 9]
-
-
-def test_local_search_wastes_no_trial_on_settings_that_a_linear_model_ignores():
-    space = {"table.model": Choice(grid=["linear", "dsn"]), "table.dim": Choice(grid=["8", "16"])}
-    parent = Tried({"table.model": "linear", "table.dim": "8"}, None)
-    assert {propose([parent], space, seed)["table.model"] for seed in range(10)} == {"dsn"}
-
-
 @pytest.mark.parametrize(("default", "wins"), [(0.06, False), (1e-6, True)])
 def test_a_lead_within_chance_leaves_the_defaults(table, tmp_path, monkeypatch, default, wins):
     monkeypatch.setitem(planning._TABLE_DEFAULTS, "base.table_learning_rate", default)
@@ -254,16 +212,6 @@ def test_pruners_end_trials_and_the_winner_has_seen_all_the_data(table, tmp_path
     assert Run.open(tmp_path).settings.data.sample == 1
 
 
-def test_a_curve_is_extrapolated():
-    rising = [0.9 - 0.3 / t for t in (1, 2, 3)]
-    assert 0.9 - 0.3 / 15 <= optimistic_end(rising) < 1
-    assert optimistic_end([0.7, 0.69, 0.685]) == pytest.approx(0.7, abs=0.005)
-    late_rise = [0.71, 0.711, 0.9]
-    assert is_hopeless([0.7, 0.701], [0.8, 0.899, 0.9], 0.9) and not is_hopeless([0.7, 0.701], late_rise, 0.9)
-    assert is_hopeless([0.5, 0.501], late_rise, 0.9)
-    assert max(rising) < likely_end(rising, []) < optimistic_end(rising)
-
-
 def test_a_failed_trial_is_recorded_with_its_cause_and_the_search_goes_on(table, tmp_path):
     (space := tmp_path / "space.yaml").write_text("base.learning_rate: [0.001, 1e30]")
     outcome, tried = study(
@@ -308,6 +256,27 @@ def test_folds_validate_on_new_rows_and_respect_users_and_time(table, data, tmp_
         old, new, users = np.asarray(before["split"]), np.asarray(after["split"]), np.asarray(after["user"])
         assert (old[new != TEST] == TRAIN).all() and (new == VALIDATION).sum() > 200
         assert (np.diff(new)[np.diff(users) == 0] >= 0).all()
+
+
+class Halving(Strategy):
+    def propose(self, trials, seed):
+        best = best_trial(trials)
+        return Proposal(best.params | {"table.l2": trials[-1].params["table.l2"] / 2}, attrs={"from": best.number})
+
+
+def test_a_new_strategy_takes_one_class_and_one_registration(table, tmp_path, monkeypatch):
+    with pytest.raises(QuorankError, match=r"--strategy is 'halving': choose one of local, .*population"):
+        checked(SearchSettings, {"strategy": "halving"}, flags=True)
+    monkeypatch.setitem(STRATEGIES, "halving", f"{__name__}:Halving")
+    outcome, tried = study(table, tmp_path, strategy="halving", pruner="none", max_trials=3)
+    first = tried[0].params
+    assert [trial.params for trial in tried] == [first | {"table.l2": first["table.l2"] / n} for n in (1, 2, 4)]
+    assert tried[1].user_attrs["from"] == 0 and outcome.trials == {"finished": 3} and outcome.refitted
+
+
+def test_planning_a_study_imports_neither_torch_nor_optuna():
+    program = "import sys, quorank.pipelines.tuning.study; assert not {'torch', 'optuna'} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_a_population_hands_on_weights(table, tmp_path):
