@@ -12,7 +12,7 @@ from .layout import PATH_WIDTH, FieldLayout
 
 
 class Composer(nn.Module):
-    """Maps one [..., width] tensor for each of `layout.tables` to [..., dim].
+    """A composer combines the rows that an id reads from each of `layout.tables` into its vector.
 
     Beyond Shi et al.: an id's own row is added last; `features` projects the parts back to `dim`, which is what a
     network's first layer would do with them; and the transformations of `path` are residual.
@@ -25,6 +25,7 @@ class Composer(nn.Module):
             self.projection = nn.Linear(self.parts * layout.dim, layout.dim, bias=False)
 
     def forward(self, rows: Sequence[Tensor]) -> Tensor:
+        """Combine one [..., width] tensor for each table into [..., dim]."""
         vector, *others = rows[: self.parts]
         match self.combine:
             case "sum":
@@ -43,11 +44,11 @@ class Composer(nn.Module):
         return sum(rows[self.parts :], start=vector)
 
     def gather(self, parts: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
-        """The same for each table's [rows, width] values and the [n] places to read in them."""
+        """Look up and combine into [n, dim], given each table's [rows, width] values and [n] indices into them."""
         if self.combine != "product" or self.parts != 2:
             return self([take(*part) for part in parts])
-        (left, at_left), (right, at_right), *own = parts
-        return sum((take(*part) for part in own), start=take_product(left, right, at_left, at_right))
+        (left, left_ids), (right, right_ids), *own = parts
+        return sum((take(*part) for part in own), start=take_product(left, right, left_ids, right_ids))
 
 
 def pool(vectors: Tensor, offsets: Tensor, mode: str = "mean", places: Tensor | None = None) -> Tensor:

@@ -14,7 +14,7 @@ from .layout import Demand, FieldLayout, plan_layouts
 
 
 class QREmbedding(nn.Module):
-    """Maps ids of any shape in [0, ids) to [..., dim], with at most 1/`compression` of a full table's parameters.
+    """This module embeds the ids in [0, ids) with at most 1/`compression` of a full table's parameters.
 
     `options` are the `embedding.*` settings `kind`, `combine`, `partition` and `parts`.
     """
@@ -28,6 +28,7 @@ class QREmbedding(nn.Module):
         self.weights = nn.ParameterList(torch.normal(t.mean, t.std, (t.rows, t.dim)) for t in self.layout.tables)
 
     def forward(self, ids: Tensor) -> Tensor:
+        """Map ids of any shape to [..., dim]."""
         # Remainders of an id that is out of range would be valid rows.
         torch._assert_async(((ids >= 0) & (ids < self.layout.ids)).all(), "an id is outside the QR embedding")
         pairs = zip(self.layout.partition.split(ids), self.weights, strict=True)
@@ -35,7 +36,7 @@ class QREmbedding(nn.Module):
 
 
 class QREmbeddingBag(nn.Module):
-    """Maps flat ids and the offsets of their bags to [bags, dim].
+    """This module pools the QR embeddings of each bag of ids.
 
     Rows are combined per id and then pooled. Pooling each table first would give {0, 5} and {1, 4} one vector.
     """
@@ -47,11 +48,12 @@ class QREmbeddingBag(nn.Module):
         self.embedding, self.mode = QREmbedding(ids, dim, compression, sparse, **options), mode
 
     def forward(self, ids: Tensor, offsets: Tensor) -> Tensor:
+        """Map [n] ids and the [bags] offsets at which their bags start to [bags, dim]."""
         return pool(self.embedding(ids), offsets, self.mode)
 
 
 class QRFeatures(nn.Module):
-    """Maps [B, F] ids of F one-hot features to [B, F, dim], by the product, with all features in one pair of tables.
+    """This module embeds F one-hot features by the product of two rows, with all features in one pair of tables.
 
     It trains itself, on one process, by row-wise Adagrad: call `step` after each backward pass. Its tables are
     buffers, which your optimizer does not see.
@@ -70,26 +72,27 @@ class QRFeatures(nn.Module):
         self.quotients, self.remainders = (nn.Buffer(torch.normal(t.mean, t.std, (t.rows, dim))) for t in tables)
         self.accumulators = nn.Buffer(torch.zeros(sum(partition.sizes)))
         self.learning_rate = learning_rate
-        self._read: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
+        self._lookups: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
 
     def forward(self, ids: Tensor) -> Tensor:
+        """Map [B, F] ids to [B, F, dim]. In training, remember the rows that were read for `step`."""
         torch._assert_async(((ids >= 0) & (ids < self.limits)).all(), "an id is outside its QR feature")
         quotient = ids.div(self.radices, rounding_mode="trunc")
-        wanted = quotient + self.first_rows[0], ids - quotient * self.radices + self.first_rows[1]
+        all_rows = quotient + self.first_rows[0], ids - quotient * self.radices + self.first_rows[1]
         tables = self.quotients, self.remainders
         accumulators = self.accumulators.split([len(table) for table in tables])
-        values, places = [], []
-        for table, accumulator, every_row in zip(tables, accumulators, wanted, strict=True):
-            rows, inverse = distinct_rows(every_row.flatten(), len(table))
+        values, indices = [], []
+        for table, accumulator, table_rows in zip(tables, accumulators, all_rows, strict=True):
+            rows, inverse = distinct_rows(table_rows.flatten(), len(table))
             values.append(table.index_select(0, rows).requires_grad_(self.training and torch.is_grad_enabled()))
-            places.append(inverse)
+            indices.append(inverse)
             if values[-1].requires_grad:
-                self._read.append((table, accumulator, rows, values[-1]))
-        return take_product(values[0], values[1], places[0], places[1]).view(*ids.shape, self.quotients.shape[1])
+                self._lookups.append((table, accumulator, rows, values[-1]))
+        return take_product(values[0], values[1], indices[0], indices[1]).view(*ids.shape, self.quotients.shape[1])
 
     def step(self) -> None:
         """Update the rows that were read since the last step."""
-        for table, accumulator, rows, values in self._read:
+        for table, accumulator, rows, values in self._lookups:
             if values.grad is not None:
                 adagrad_step(table, accumulator, rows, values.grad, self.learning_rate, 1e-8)
-        self._read.clear()
+        self._lookups.clear()

@@ -31,7 +31,7 @@ _EXAMPLES = 256
 
 
 def _collections(tables: Sequence[Table]) -> nn.ModuleDict:
-    """One collection for each width, on the meta device, so that no rank ever holds a whole table."""
+    """Build one collection for each width, on the meta device, so that no rank ever holds a whole table."""
     configs = defaultdict(list)
     for table in tables:
         config = EmbeddingConfig(name=table.name, num_embeddings=table.rows, embedding_dim=table.dim)
@@ -60,11 +60,13 @@ def _planner(tables: Sequence[Table], ranks: int, local_ranks: int, device: torc
 
 
 class ShardedTables:
+    """This `TableGroup` spreads its tables over the ranks. Every rank must build it and look up in it together."""
+
     def __init__(self, tables: Sequence[Table], seed: int, device: torch.device, local_ranks: int, eps: float) -> None:
         self.names = [table.name for table in tables]
         collections, sharders, group = _collections(tables), _sharders(eps), dist.group.WORLD
         assert group is not None
-        self._members = {key: [c.name for c in _configs(module)] for key, module in collections.items()}
+        self._names_by_collection = {key: [c.name for c in _configs(module)] for key, module in collections.items()}
         try:
             plan = _planner(tables, group.size(), local_ranks, device).collective_plan(collections, sharders, group)
         except PlannerError as error:
@@ -75,7 +77,7 @@ class ShardedTables:
             collections, ShardingEnv.from_process_group(group), device, plan, sharders, init_data_parallel=False
         )
         weights, optimizer = self._model.state_dict(), self._model.fused_optimizer.state_dict()["state"]
-        self._expected: deque[tuple[Tensor, Any]] = deque(maxlen=2)
+        self._prefetched: deque[tuple[Tensor, Any]] = deque(maxlen=2)
         self._state: dict[str, Any] = {}
         for table in tables:
             key = f"width{table.dim}.embeddings.{table.name}.weight"
@@ -89,7 +91,7 @@ class ShardedTables:
     def _send_ids(self, rows: Mapping[str, Tensor]) -> list[tuple[Any, Any, Any]]:
         """Every rank sends the same number of examples, however many rows it asks for."""
         sent = []
-        for key, names in self._members.items():
+        for key, names in self._names_by_collection.items():
             values, counts = torch.cat([rows[name] for name in names]), [len(rows[name]) for name in names]
             cuts = torch.tensor(counts)[:, None] * torch.arange(_EXAMPLES + 1) // _EXAMPLES
             lengths = cuts.diff().flatten().to(values.device, non_blocking=True)
@@ -100,10 +102,10 @@ class ShardedTables:
         return sent
 
     def expect(self, rows: Mapping[str, Tensor]) -> None:
-        self._expected.append((rows[self.names[0]], self._send_ids(rows)))
+        self._prefetched.append((rows[self.names[0]], self._send_ids(rows)))
 
     def __call__(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        sent = next((sent for first, sent in self._expected if first is rows[self.names[0]]), None)
+        sent = next((sent for first, sent in self._prefetched if first is rows[self.names[0]]), None)
         pending = [
             module.compute_and_output_dist(context, ids.wait()) for module, context, ids in sent or self._send_ids(rows)
         ]

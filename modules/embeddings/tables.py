@@ -27,13 +27,15 @@ def initialise(weight: Tensor, table: Table, first_row: int, seed: int) -> None:
 
 
 def held_rows(tensor: Any) -> list[tuple[int, Tensor]]:
-    """The parts of a whole or sharded tensor that this rank holds, each with the number of its first row."""
+    """Return the parts of a whole or sharded tensor that this rank holds, each with the number of its first row."""
     if not hasattr(tensor, "local_shards"):
         return [(0, tensor)]
     return [(shard.metadata.shard_offsets[0], shard.tensor) for shard in tensor.local_shards()]
 
 
 class TableGroup(Protocol):
+    """A table group holds the tables of one placement, sharded or replicated, and trains them itself."""
+
     names: list[str]
 
     def __call__(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -41,22 +43,30 @@ class TableGroup(Protocol):
         ...
 
     def expect(self, rows: Mapping[str, Tensor]) -> None:
-        """Start sending the ids of a lookup that will follow the next one, with these very tensors. Collective."""
+        """Start sending the ids of a lookup that will follow the next one, with these very tensors.
+
+        Every rank must call this.
+        """
         ...
 
-    def set_learning_rate(self, rate: float) -> None: ...
+    def set_learning_rate(self, rate: float) -> None:
+        """Set the rate of the next update. Call it before the forward pass."""
+        ...
 
     def step(self) -> None:
         """Finish the update, after the backward pass."""
         ...
 
     def state(self) -> dict[str, Tensor]:
-        """`TABLE.weight` and `TABLE.accumulator`, named alike for every placement and sharing its memory."""
+        """Return `TABLE.weight` and `TABLE.accumulator`, named alike for every placement and sharing its memory."""
         ...
 
 
 class ReplicatedTables(nn.Module):
-    """Whole tables on every rank. DDP averages dense gradients; a lone rank touches only the rows it read."""
+    """This `TableGroup` keeps whole tables on every rank.
+
+    DDP averages dense gradients; a lone rank touches only the rows it read.
+    """
 
     def __init__(self, weights: Mapping[str, Tensor], sparse: bool = True, eps: float = 1e-6) -> None:
         super().__init__()
@@ -68,17 +78,19 @@ class ReplicatedTables(nn.Module):
     def create(
         cls, tables: Sequence[Table], seed: int, device: torch.device, sparse: bool, eps: float
     ) -> "ReplicatedTables":
+        """Allocate the tables and fill them with the initial values that `seed` gives under any placement."""
         weights = {table.name: torch.empty(table.rows, table.dim, device=device) for table in tables}
         for table in tables:
             initialise(weights[table.name], table, 0, seed)
         return cls(weights, sparse, eps)
 
     def forward(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Map distinct rows [n] of each table to their values [n, width], skipping tables that `rows` leaves out."""
         pairs = zip(self.names, self.weights.parameters(), strict=True)
         return {n: functional.embedding(rows[n], weight, sparse=self._sparse) for n, weight in pairs if n in rows}
 
     def expect(self, rows: Mapping[str, Tensor]) -> None:
-        """No ids travel."""
+        """Do nothing, since no ids travel between ranks."""
 
     def set_learning_rate(self, rate: float) -> None:
         self._rate = rate
@@ -102,7 +114,10 @@ class ReplicatedTables(nn.Module):
 
 
 class Tables(nn.Module):
-    """Only replicated tables are registered as parameters, so DDP and `.to()` never see a shard."""
+    """This module puts a model's replicated and sharded tables behind one lookup.
+
+    Only replicated tables are registered as parameters, so DDP and `.to()` never see a shard.
+    """
 
     def __init__(self, replicated: ReplicatedTables, sharded: TableGroup | None = None) -> None:
         super().__init__()
@@ -111,25 +126,31 @@ class Tables(nn.Module):
         self._frozen = False
 
     def freeze(self, frozen: bool) -> None:
+        """Stop or resume the training of all tables."""
         self._frozen = frozen
         self.requires_grad_(not frozen)
 
     def forward(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Map distinct rows [n] of each table to their values [n, width]."""
         # A fused kernel updates in its backward pass whatever `requires_grad` says.
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self._frozen):
             return {name: values for group in self._groups for name, values in group(rows).items()}
 
     def expect(self, rows: Mapping[str, Tensor]) -> None:
+        """Start sending the ids of a later lookup to their shards. Every rank must call this."""
         for group in self._groups:
             group.expect(rows)
 
     def set_learning_rate(self, rate: float) -> None:
+        """Set the rate of every table's next update. Call it before the forward pass."""
         for group in self._groups:
             group.set_learning_rate(rate)
 
     def step(self) -> None:
+        """Finish the update of every table, after the backward pass."""
         for group in self._groups:
             group.step()
 
     def state(self) -> dict[str, Tensor]:
+        """Return every table's `TABLE.weight` and `TABLE.accumulator`, sharing their memory."""
         return {name: tensor for group in self._groups for name, tensor in group.state().items()}

@@ -11,17 +11,20 @@ from ..settings import ENCODERS, ModelSettings
 
 
 class History(NamedTuple):
+    """A batch of S histories, each padded on the right to L events."""
+
     vectors: Tensor
-    """[S, L, D], oldest first. Positions from a sequence's length on hold arbitrary vectors."""
+    """The events' vectors are [S, L, D], oldest first. Positions from a sequence's length on hold arbitrary vectors."""
     lengths: Tensor
-    """[S], at least 1."""
+    """The lengths are [S], and each is at least 1."""
     items: Tensor
-    """[S, L] numbers that are equal where the items are."""
+    """These [S, L] numbers are equal where the items are."""
     user: Tensor
-    """[S, D] the user id's embedding if the encoder sets `uses_user_id`, and otherwise zeros."""
+    """This is the user id's [S, D] embedding if the encoder sets `uses_user_id`, and otherwise zeros."""
 
     @property
     def positions(self) -> Tensor:
+        """Return the positions 0 to L - 1, as [L]."""
         return torch.arange(self.vectors.shape[1], device=self.vectors.device)
 
     def at_last(self, states: Tensor) -> Tensor:
@@ -29,27 +32,32 @@ class History(NamedTuple):
         return states.gather(1, (self.lengths - 1)[:, None, None].expand(-1, 1, states.shape[2]))
 
     def visible(self, last_only: bool) -> Tensor:
-        """Which positions each query may read: [S, 1, L] for the last events, or [1, L, L] for all of them."""
+        """Return which positions each query may read: [S, 1, L] for the last events, or [1, L, L] for all of them."""
         queries = (self.lengths - 1)[:, None] if last_only else self.positions[None]
         return self.positions <= queries[..., None]
 
 
 class Encoder(nn.Module):
+    """An encoder turns each history into one vector. It sets `uses_user_id` if it reads `History.user`."""
+
     uses_user_id: ClassVar[bool] = False
 
     def __init__(self, settings: ModelSettings, max_history: int) -> None:
         super().__init__()
 
     def forward(self, history: History) -> Tensor:
-        """Return [S, D]."""
+        """Encode each whole history, and return [S, D]."""
         raise NotImplementedError
 
 
 class CausalEncoder(Encoder):
-    """An encoder whose state at a position ignores later ones, so that one pass trains every position."""
+    """A causal encoder's state at a position ignores later ones, so that one pass trains every position."""
 
     def states(self, history: History, last_only: bool) -> Tensor:
-        """Return [S, L, D], or [S, 1, D] at the last events. Skip the work that `last_only` makes needless."""
+        """Encode every prefix as [S, L, D], or with `last_only` each whole history as [S, 1, D].
+
+        Skip the work that `last_only` makes needless.
+        """
         raise NotImplementedError
 
     def forward(self, history: History) -> Tensor:
@@ -57,6 +65,7 @@ class CausalEncoder(Encoder):
 
 
 def encoder_class(name: str) -> type[Encoder]:
+    """Import the encoder with a built-in name, or with a name of the form package.module:Class."""
     try:
         found = pkgutil.resolve_name(ENCODERS.get(name, name))
     except (ImportError, AttributeError) as error:

@@ -24,24 +24,29 @@ _TAYLOR = tuple(np.float32(1 / divisor) for divisor in (5040, 720, 120, 24, 6, 2
 
 
 class GRU(nn.GRU):
+    """This one-layer GRU has the weights of `nn.GRU`, and its own float32 recurrence on a CPU."""
+
     def __init__(self, dim: int, hidden: int) -> None:
         super().__init__(dim, hidden, batch_first=True)
 
     def states(
         self, history: History, last_only: bool = False, then: Callable[[Tensor], Tensor] = lambda x: x
     ) -> Tensor:
-        """[S, L, width], or [S, 1, width] at the last events. `then` maps each state. Padding means nothing."""
+        """Return the states as [S, L, width], or with `last_only` as [S, 1, width] at the last events.
+
+        `then` is applied to each state. The states at padded positions are arbitrary.
+        """
         if not eager_on_cpu(history.vectors) or torch.is_autocast_enabled("cpu"):
             states = self._stock(history.vectors)
             return then(history.at_last(states) if last_only else states)
-        starts, sources, places, last = _pack(history.lengths.numpy(), history.vectors.shape[1])
+        starts, sources, packed_rows, last = _pack(history.lengths.numpy(), history.vectors.shape[1])
         vectors = take(history.vectors.flatten(0, 1), torch.from_numpy(sources))
         input_weight, weight, input_bias, bias = cast(list[Tensor], self.all_weights[0])
         inputs = functional.linear(vectors, input_weight), input_bias, weight, bias
         states = _Recurrence.apply(*inputs, starts) if torch.is_grad_enabled() else _recur(*inputs, starts, False)[2]
         if last_only:
             return then(take(states, torch.from_numpy(last)))
-        return take(then(states), torch.from_numpy(places))
+        return take(then(states), torch.from_numpy(packed_rows))
 
     def _stock(self, vectors: Tensor) -> Tensor:
         if not vectors.is_cuda:
@@ -55,17 +60,17 @@ class GRU(nn.GRU):
 def _pack(lengths: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Order the events step by step. A step holds the sequences up to the last that reaches it.
 
-    Returns each step's first row, each row's place in [S * L], and the rows of [S, L] and of the [S, 1] last events.
+    Returns each step's first row, each row's index in [S * L], and the rows of [S, L] and of the [S, 1] last events.
     """
     counts = np.zeros(lengths.max() + 1, np.int64)
     for s in range(len(lengths)):
         counts[1 : lengths[s] + 1] = s + 1
     starts = np.cumsum(counts)
-    sources, places = np.empty(starts[-1], np.int64), np.zeros((len(lengths), width), np.int64)
+    sources, packed_rows = np.empty(starts[-1], np.int64), np.zeros((len(lengths), width), np.int64)
     for t in range(len(starts) - 1):
         for s in range(counts[t + 1]):
-            sources[starts[t] + s], places[s, t] = s * width + t, starts[t] + s
-    return starts, sources, places, (starts[lengths - 1] + np.arange(len(lengths))).reshape(-1, 1)
+            sources[starts[t] + s], packed_rows[s, t] = s * width + t, starts[t] + s
+    return starts, sources, packed_rows, (starts[lengths - 1] + np.arange(len(lengths))).reshape(-1, 1)
 
 
 def _recur(
@@ -85,10 +90,10 @@ def _recur(
         return gates, new, states
     transposed, before = weight.T.contiguous(), -1
     for start, stop in pairwise(bounds):
-        at = start * keep
+        gate_row = start if keep else 0
         if start:
-            torch.mm(states[before : before + stop - start], transposed, out=gates[at : at + stop - start])
-        _step(start, stop, before, at, *shared)
+            torch.mm(states[before : before + stop - start], transposed, out=gates[gate_row : gate_row + stop - start])
+        _step(start, stop, before, gate_row, *shared)
         before = start
     return gates, new, states
 
@@ -105,19 +110,19 @@ class _Recurrence(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         weight, gates, new, states = ctx.saved_tensors
         bounds, keep = ctx.starts.tolist(), ctx.needs_input_grad[2]
-        for_inputs, carried = torch.empty_like(gates), torch.zeros(bounds[1], states.shape[1])
-        for_gates = torch.empty(len(gates) if keep else bounds[1], gates.shape[1])
-        shared = arrays(gradients[0], gates, new, states, carried, for_inputs, for_gates)
+        grad_inputs, carried = torch.empty_like(gates), torch.zeros(bounds[1], states.shape[1])
+        grad_gates = torch.empty(len(gates) if keep else bounds[1], gates.shape[1])
+        shared = arrays(gradients[0], gates, new, states, carried, grad_inputs, grad_gates)
         for before, (start, stop) in reversed(list(zip([-1, *bounds], pairwise(bounds), strict=False))):
-            at = start * keep
-            _step_back(start, stop, before, at, *shared)
+            gate_row = start if keep else 0
+            _step_back(start, stop, before, gate_row, *shared)
             if start:
-                carried[: stop - start].addmm_(for_gates[at : at + stop - start], weight)
+                carried[: stop - start].addmm_(grad_gates[gate_row : gate_row + stop - start], weight)
         if not keep:
-            return for_inputs, None, None, None, None
+            return grad_inputs, None, None, None, None
         counts = np.diff(ctx.starts)
         earlier = states.index_select(0, torch.from_numpy(ranges(ctx.starts[:-2], counts[1:])))
-        return for_inputs, for_inputs.sum(0), for_gates[bounds[1] :].T @ earlier, for_gates.sum(0), None
+        return grad_inputs, grad_inputs.sum(0), grad_gates[bounds[1] :].T @ earlier, grad_gates.sum(0), None
 
 
 @njit(inline="always", cache=True)
@@ -137,7 +142,7 @@ def _step(
     start: int,
     stop: int,
     previous: int,
-    at: int,
+    gate_row: int,
     inputs: np.ndarray,
     input_bias: np.ndarray,
     bias: np.ndarray,
@@ -145,11 +150,11 @@ def _step(
     new: np.ndarray,
     states: np.ndarray,
 ) -> None:
-    """Rows `start` to `stop` follow those from `previous`, and have their gates from row `at`."""
+    """Rows `start` to `stop` follow those from `previous`, and have their gates from row `gate_row`."""
     hidden = new.shape[1]
     zero, last_bias = np.zeros(hidden, np.float32), input_bias[2 * hidden :]
     for s in range(stop - start):
-        x, gate, fresh, after = inputs[start + s], gates[at + s], new[at + s], states[start + s]
+        x, gate, candidate, after = inputs[start + s], gates[gate_row + s], new[gate_row + s], states[start + s]
         before = states[previous + s] if start else zero
         for j in range(3 * hidden):
             gate[j] += bias[j]
@@ -158,14 +163,14 @@ def _step(
         x, update, recurrent = x[2 * hidden :], gate[hidden:], gate[2 * hidden :]
         for j in range(hidden):
             m = _expm1(_TWO * (x[j] + last_bias[j] + gate[j] * recurrent[j]))
-            fresh[j] = m / (m + _TWO)
+            candidate[j] = m / (m + _TWO)
         for j in range(hidden):
-            after[j] = fresh[j] + update[j] * (before[j] - fresh[j])
+            after[j] = candidate[j] + update[j] * (before[j] - candidate[j])
 
 
 @njit(nogil=True, cache=True, fastmath={"contract", "nsz", "reassoc"})
 def _gate_products(out: np.ndarray, weight: np.ndarray, state: np.ndarray) -> None:
-    """`weight @ state`, three rows at a time, so that they share each load of the state."""
+    """Compute `weight @ state`, three rows at a time, so that they share each load of the state."""
     for j in range(0, len(weight), 3):
         first, second, third = weight[j], weight[j + 1], weight[j + 2]
         a = b = c = np.float32(0)
@@ -184,7 +189,7 @@ def _recur_alone(
     new: np.ndarray,
     states: np.ndarray,
 ) -> None:
-    """One sequence, whose products are too small to be worth a call each."""
+    """Run a single sequence, whose products are too small to be worth a call each."""
     for t in range(len(inputs)):
         if t:
             _gate_products(gates[0], weight, states[t - 1])
@@ -196,35 +201,35 @@ def _step_back(
     start: int,
     stop: int,
     previous: int,
-    at: int,
-    for_states: np.ndarray,
+    gate_row: int,
+    grad_states: np.ndarray,
     gates: np.ndarray,
     new: np.ndarray,
     states: np.ndarray,
     carried: np.ndarray,
-    for_inputs: np.ndarray,
-    for_gates: np.ndarray,
+    grad_inputs: np.ndarray,
+    grad_gates: np.ndarray,
 ) -> None:
     hidden = new.shape[1]
     zero = np.zeros(hidden, np.float32)
     for s in range(stop - start):
         row = start + s
         reset, update, recurrent = gates[row], gates[row, hidden:], gates[row, 2 * hidden :]
-        for_reset, for_update, for_new = for_inputs[row], for_inputs[row, hidden:], for_inputs[row, 2 * hidden :]
-        total, given, fresh = carried[s], for_states[row], new[row]
+        grad_reset, grad_update, grad_new = grad_inputs[row], grad_inputs[row, hidden:], grad_inputs[row, 2 * hidden :]
+        total, grad_output, candidate = carried[s], grad_states[row], new[row]
         before = states[previous + s] if start else zero
-        for_gate, for_recurrent = for_gates[at + s], for_gates[at + s, 2 * hidden :]
+        grad_gate, grad_recurrent = grad_gates[gate_row + s], grad_gates[gate_row + s, 2 * hidden :]
         for j in range(hidden):
-            total[j] += given[j]
+            total[j] += grad_output[j]
         for j in range(hidden):
-            for_new[j] = total[j] * (_ONE - update[j]) * (_ONE - fresh[j] * fresh[j])
+            grad_new[j] = total[j] * (_ONE - update[j]) * (_ONE - candidate[j] * candidate[j])
         for j in range(hidden):
-            for_update[j] = total[j] * (before[j] - fresh[j]) * update[j] * (_ONE - update[j])
+            grad_update[j] = total[j] * (before[j] - candidate[j]) * update[j] * (_ONE - update[j])
         for j in range(hidden):
-            for_reset[j] = for_new[j] * recurrent[j] * reset[j] * (_ONE - reset[j])
+            grad_reset[j] = grad_new[j] * recurrent[j] * reset[j] * (_ONE - reset[j])
         for j in range(2 * hidden):
-            for_gate[j] = for_reset[j]
+            grad_gate[j] = grad_reset[j]
         for j in range(hidden):
-            for_recurrent[j] = for_new[j] * reset[j]
+            grad_recurrent[j] = grad_new[j] * reset[j]
         for j in range(hidden):
             total[j] *= update[j]

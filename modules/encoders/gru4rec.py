@@ -8,6 +8,8 @@ from .gru import GRU
 
 
 class GRU4Rec(CausalEncoder):
+    """GRU4Rec runs a GRU over the history and projects its state to D."""
+
     def __init__(self, settings: ModelSettings, max_history: int) -> None:
         super().__init__(settings, max_history)
         self.gru = GRU(settings.dim, settings.hidden)

@@ -28,11 +28,13 @@ class _Block(nn.Module):
         visible = history.visible(last_only)[:, None]
         distance = (visible.sum(-1, keepdim=True) - 1 - history.positions).clamp(min=0)
         logits = split_heads(queries, self.heads) @ keys.transpose(2, 3) + take(self.bias_by_distance, distance)[..., 0]
-        read = (functional.silu(logits) * (visible / self.max_history)) @ values
-        return x + self.out(self.dropout(gate * self.read_norm(read.transpose(1, 2).flatten(2))))
+        attended = (functional.silu(logits) * (visible / self.max_history)) @ values
+        return x + self.out(self.dropout(gate * self.read_norm(attended.transpose(1, 2).flatten(2))))
 
 
 class HSTU(CausalEncoder):
+    """HSTU stacks blocks of gated attention, whose weights are a SiLU divided by `max_history`, not a softmax."""
+
     def __init__(self, settings: ModelSettings, max_history: int) -> None:
         super().__init__(settings, max_history)
         self.scale = settings.dim**0.5

@@ -6,6 +6,8 @@ from .base import CausalEncoder, History
 
 
 class MF(CausalEncoder):
+    """Matrix factorisation returns the user id's embedding at every position."""
+
     uses_user_id = True
 
     def states(self, history: History, last_only: bool) -> Tensor:

@@ -10,7 +10,10 @@ from .gru import GRU
 
 
 class AttentiveReadout(nn.Module):
-    """out([h_t, sum over j <= t of v . sigmoid(A h_t + B h_j) h_j]), the readout of both NARM and SR-GNN."""
+    """The readout of both NARM and SR-GNN joins the current state with an attentive sum of the states so far.
+
+    It computes out([h_t, sum over j <= t of v . sigmoid(A h_t + B h_j) h_j]).
+    """
 
     def __init__(self, width: int, settings: ModelSettings) -> None:
         super().__init__()
@@ -21,6 +24,7 @@ class AttentiveReadout(nn.Module):
         nn.init.zeros_(self.weigh.weight)
 
     def forward(self, states: Tensor, history: History, last_only: bool) -> Tensor:
+        """Map [S, L, width] states to [S, L, D], or with `last_only` to [S, 1, D]."""
         current = history.at_last(states) if last_only else states
         weights = self.weigh((self.query(current)[:, :, None] + self.key(states)[:, None]).sigmoid_())[..., 0]
         attended = (weights * history.visible(last_only)) @ states
@@ -28,6 +32,8 @@ class AttentiveReadout(nn.Module):
 
 
 class NARM(CausalEncoder):
+    """NARM applies the attentive readout to the states of one GRU."""
+
     def __init__(self, settings: ModelSettings, max_history: int) -> None:
         super().__init__(settings, max_history)
         self.gru = GRU(settings.dim, settings.hidden)

@@ -12,7 +12,7 @@ _KERNEL = 3
 
 
 class _Convolution(nn.Module):
-    """Written as one matrix product over shifted copies, which needs no transposes around the layer norm."""
+    """The convolution is one matrix product over shifted copies, which needs no transposes around the layer norm."""
 
     def __init__(self, dim: int, dilation: int) -> None:
         super().__init__()
@@ -25,6 +25,8 @@ class _Convolution(nn.Module):
 
 
 class NextItNet(CausalEncoder):
+    """NextItNet stacks residual blocks of causal convolutions, whose dilations cycle through 1, 2, 4 and 8."""
+
     def __init__(self, settings: ModelSettings, max_history: int) -> None:
         super().__init__(settings, max_history)
         dim, self.scale = settings.dim, settings.dim**0.5

@@ -10,12 +10,15 @@ from .base import CausalEncoder, History
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
-    """[S, L, D] to [S, heads, L, D / heads]."""
+    """Reshape [S, L, D] to [S, heads, L, D / heads]."""
     return x.unflatten(2, (heads, -1)).transpose(1, 2)
 
 
 class _Block(nn.Module):
-    """Pre-norm. Dropout is on the residual branches, not the attention weights, which keeps the fused kernel."""
+    """The block is pre-norm.
+
+    Dropout is on the residual branches, not the attention weights, which keeps the fused kernel.
+    """
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
@@ -33,12 +36,14 @@ class _Block(nn.Module):
         if last_only:
             x, normed, mask = history.at_last(x), history.at_last(normed), history.visible(True)[:, None]
         queries = split_heads(self.query(normed), self.heads)
-        read = functional.scaled_dot_product_attention(queries, keys, values, mask, is_causal=not last_only)
-        x = x + self.dropout(self.out(read.transpose(1, 2).flatten(2)))
+        attended = functional.scaled_dot_product_attention(queries, keys, values, mask, is_causal=not last_only)
+        x = x + self.dropout(self.out(attended.transpose(1, 2).flatten(2)))
         return x + self.dropout(self.feed(self.feed_norm(x)))
 
 
 class SASRec(CausalEncoder):
+    """SASRec adds learned positions to the history and applies blocks of causal self-attention."""
+
     def __init__(self, settings: ModelSettings, max_history: int) -> None:
         super().__init__(settings, max_history)
         self.scale = settings.dim**0.5

@@ -10,6 +10,8 @@ _SHORT_TERM = 3
 
 
 class SHAN(CausalEncoder):
+    """SHAN pools the whole history, then pools that summary with the last three items. The user is the query."""
+
     uses_user_id = True
 
     def __init__(self, settings: ModelSettings, max_history: int) -> None:

@@ -9,6 +9,11 @@ from .narm import AttentiveReadout
 
 
 class SRGNN(Encoder):
+    """SR-GNN updates each distinct item from its neighbours in the history, then applies the attentive readout.
+
+    A transition counts once however often it occurs, where the paper weighs an edge by its count.
+    """
+
     def __init__(self, settings: ModelSettings, max_history: int) -> None:
         super().__init__(settings, max_history)
         dim = settings.dim

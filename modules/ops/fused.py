@@ -15,32 +15,33 @@ Kernel = Callable[..., None]
 
 
 def eager_on_cpu(x: Tensor) -> bool:
-    """Tracing and compiling need stock operations."""
+    """Return whether `x` is on a CPU and outside tracing and compiling, which need stock operations."""
     return x.is_cpu and not torch.compiler.is_compiling() and not torch.jit.is_tracing()
 
 
 def arrays(*tensors: Tensor) -> list[np.ndarray]:
+    """Return the tensors as contiguous NumPy arrays. Those of contiguous CPU tensors share their memory."""
     return [tensor.contiguous().numpy(force=True) for tensor in tensors]
 
 
 class _Take(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, table: Tensor, places: Tensor) -> Tensor:
-        ctx.places, ctx.shape = places, table.shape
-        return table.index_select(0, places)
+    def forward(ctx: Any, table: Tensor, indices: Tensor) -> Tensor:
+        ctx.indices, ctx.shape = indices, table.shape
+        return table.index_select(0, indices)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        for_table = gradients[0].new_zeros(ctx.shape)
-        kernels.add_rows(*arrays(for_table, ctx.places, gradients[0]))
-        return for_table, None
+        grad_table = gradients[0].new_zeros(ctx.shape)
+        kernels.add_rows(*arrays(grad_table, ctx.indices, gradients[0]))
+        return grad_table, None
 
 
-def take(table: Tensor, places: Tensor) -> Tensor:
-    """`table[places]`, with a backward pass that is quick and deterministic on a CPU."""
+def take(table: Tensor, indices: Tensor) -> Tensor:
+    """Return `table[indices]`, with a backward pass that is quick and deterministic on a CPU."""
     if table.requires_grad and table.dtype == torch.float32 and eager_on_cpu(table):
-        return _Take.apply(table, places.flatten()).view(*places.shape, table.shape[1])
-    return torch.embedding(table, places)
+        return _Take.apply(table, indices.flatten()).view(*indices.shape, table.shape[1])
+    return torch.embedding(table, indices)
 
 
 class _Fused(torch.autograd.Function):
@@ -65,7 +66,7 @@ def _run(kernel: Kernel, shape: tuple[int, ...], inputs: tuple[Tensor, ...]) -> 
 
 
 def _fused(forward: Kernel, backward: Kernel, shape: tuple[int, ...], *inputs: Tensor) -> Tensor:
-    """`inputs` are the values and then the places, which the kernels trust to be in range."""
+    """`inputs` are the values and then the indices, which the kernels trust to be in range."""
     return _Fused.apply(forward, backward, shape, *inputs) if torch.is_grad_enabled() else _run(forward, shape, inputs)
 
 
@@ -73,30 +74,33 @@ def _has_kernels(x: Tensor) -> bool:
     return eager_on_cpu(x) and x.dtype != torch.bfloat16 and not torch.is_autocast_enabled("cpu")
 
 
-def take_product(left: Tensor, right: Tensor, at_left: Tensor, at_right: Tensor) -> Tensor:
-    """[n, D]: `left[at_left] * right[at_right]`."""
+def take_product(left: Tensor, right: Tensor, left_ids: Tensor, right_ids: Tensor) -> Tensor:
+    """Return `left[left_ids] * right[right_ids]` as [n, D], for [n] indices into each table."""
     if _has_kernels(left):
-        shape = len(at_left), left.shape[1]
-        return _fused(kernels.multiply, kernels.multiply_back, shape, left, right, at_left, at_right)
-    return take(left, at_left) * take(right, at_right)
+        shape = len(left_ids), left.shape[1]
+        return _fused(kernels.multiply, kernels.multiply_back, shape, left, right, left_ids, right_ids)
+    return take(left, left_ids) * take(right, right_ids)
 
 
-def sampled_dot(rows: Tensor, table: Tensor, places: Tensor) -> Tensor:
-    """[T, C]: the dot product of each of [T, D] rows with the rows of a [U, D] table at its [T, C] places."""
+def sampled_dot(rows: Tensor, table: Tensor, indices: Tensor) -> Tensor:
+    """Return the [T, C] dot products of [T, D] rows with the rows of a [U, D] table at [T, C] indices."""
     if _has_kernels(rows):
-        return _fused(kernels.dot, kernels.dot_back, places.shape, rows, table, places)
-    return (take(table, places) * rows[:, None]).sum(2)
+        return _fused(kernels.dot, kernels.dot_back, indices.shape, rows, table, indices)
+    return (take(table, indices) * rows[:, None]).sum(2)
 
 
-def sampled_mlp(rows: Tensor, table: Tensor, weights: Tensor, places: Tensor) -> Tensor:
-    """[T, C]: like `sampled_dot`, but `relu(row + table's row) . weight`, with [T, D] weights."""
+def sampled_mlp(rows: Tensor, table: Tensor, weights: Tensor, indices: Tensor) -> Tensor:
+    """Return the [T, C] values of `relu(row + table's row) . weight`.
+
+    The weights are [T, D], and the other shapes are those of `sampled_dot`.
+    """
     if _has_kernels(rows):
-        return _fused(kernels.mlp, kernels.mlp_back, places.shape, rows, table, weights, places)
-    return ((take(table, places) + rows[:, None]).relu() * weights[:, None]).sum(2)
+        return _fused(kernels.mlp, kernels.mlp_back, indices.shape, rows, table, weights, indices)
+    return ((take(table, indices) + rows[:, None]).relu() * weights[:, None]).sum(2)
 
 
 def distinct_rows(rows: Tensor, bound: int) -> tuple[Tensor, Tensor]:
-    """The distinct values below `bound`, in any order, and each given one's place among them."""
+    """Return the distinct `rows`, in any order, and each given row's index among them. All must be below `bound`."""
     if not rows.is_cpu:
         return rows.unique(return_inverse=True)
     found, inverse = distinct(rows.numpy(), bound)
@@ -104,7 +108,7 @@ def distinct_rows(rows: Tensor, bound: int) -> tuple[Tensor, Tensor]:
 
 
 def adagrad_step(weight: Tensor, accumulator: Tensor, rows: Tensor, gradient: Tensor, rate: float, eps: float) -> None:
-    """Row-wise Adagrad on distinct `rows`, in place."""
+    """Apply row-wise Adagrad in place to [n] distinct `rows`, whose gradient is [n, D]."""
     if weight.is_cpu:
         kernels.adagrad(rate, eps, *arrays(weight, accumulator, rows, gradient))
         return
@@ -113,13 +117,14 @@ def adagrad_step(weight: Tensor, accumulator: Tensor, rows: Tensor, gradient: Te
 
 
 class Dropout(nn.Module):
-    """On a CPU one 64-bit draw decides eight elements, so the rate is rounded to 1/256 there."""
+    """This dropout decides eight elements with one 64-bit draw on a CPU, so the rate is rounded to 1/256 there."""
 
     def __init__(self, rate: float) -> None:
         super().__init__()
         self.rate = rate
 
     def forward(self, x: Tensor) -> Tensor:
+        """Zero random elements in training, and scale up the rest to keep the mean."""
         if not self.training or not self.rate:
             return x
         if not eager_on_cpu(x):

@@ -7,17 +7,19 @@ _kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract"
 
 
 @_kernel
-def add_rows(out: np.ndarray, places: np.ndarray, rows: np.ndarray) -> None:
-    for i in range(len(places)):
-        total, row = out[places[i]], rows[i]
+def add_rows(out: np.ndarray, indices: np.ndarray, rows: np.ndarray) -> None:
+    """Add [n, D] rows to the rows of `out` at [n] indices, which may repeat."""
+    for i in range(len(indices)):
+        total, row = out[indices[i]], rows[i]
         for k in range(len(row)):
             total[k] += row[k]
 
 
 @_kernel
-def multiply(out: np.ndarray, left: np.ndarray, right: np.ndarray, at_left: np.ndarray, at_right: np.ndarray) -> None:
+def multiply(out: np.ndarray, left: np.ndarray, right: np.ndarray, left_ids: np.ndarray, right_ids: np.ndarray) -> None:
+    """Write `left[left_ids] * right[right_ids]` to the [n, D] `out`."""
     for i in range(len(out)):
-        product, a, b = out[i], left[at_left[i]], right[at_right[i]]
+        product, a, b = out[i], left[left_ids[i]], right[right_ids[i]]
         for k in range(len(a)):
             product[k] = a[k] * b[k]
 
@@ -25,28 +27,30 @@ def multiply(out: np.ndarray, left: np.ndarray, right: np.ndarray, at_left: np.n
 @_kernel
 def multiply_back(
     gradient: np.ndarray,
-    for_left: np.ndarray,
-    for_right: np.ndarray,
+    grad_left: np.ndarray,
+    grad_right: np.ndarray,
     left: np.ndarray,
     right: np.ndarray,
-    at_left: np.ndarray,
-    at_right: np.ndarray,
+    left_ids: np.ndarray,
+    right_ids: np.ndarray,
 ) -> None:
+    """Add the gradients of `multiply` to `grad_left` and `grad_right`."""
     for i in range(len(gradient)):
-        given, a, b = gradient[i], left[at_left[i]], right[at_right[i]]
-        for_a, for_b = for_left[at_left[i]], for_right[at_right[i]]
+        grad, a, b = gradient[i], left[left_ids[i]], right[right_ids[i]]
+        grad_a, grad_b = grad_left[left_ids[i]], grad_right[right_ids[i]]
         for k in range(len(a)):
-            for_a[k] += given[k] * b[k]
+            grad_a[k] += grad[k] * b[k]
         for k in range(len(a)):
-            for_b[k] += given[k] * a[k]
+            grad_b[k] += grad[k] * a[k]
 
 
 @_kernel
-def dot(out: np.ndarray, rows: np.ndarray, table: np.ndarray, places: np.ndarray) -> None:
-    for t in range(len(places)):
+def dot(out: np.ndarray, rows: np.ndarray, table: np.ndarray, indices: np.ndarray) -> None:
+    """Write `rows[t] . table[indices[t, c]]` to the [T, C] `out`."""
+    for t in range(len(indices)):
         row = rows[t]
-        for c in range(places.shape[1]):
-            other, total = table[places[t, c]], np.float32(0)
+        for c in range(indices.shape[1]):
+            other, total = table[indices[t, c]], np.float32(0)
             for k in range(len(row)):
                 total += row[k] * other[k]
             out[t, c] = total
@@ -55,28 +59,30 @@ def dot(out: np.ndarray, rows: np.ndarray, table: np.ndarray, places: np.ndarray
 @_kernel
 def dot_back(
     gradient: np.ndarray,
-    for_rows: np.ndarray,
-    for_table: np.ndarray,
+    grad_rows: np.ndarray,
+    grad_table: np.ndarray,
     rows: np.ndarray,
     table: np.ndarray,
-    places: np.ndarray,
+    indices: np.ndarray,
 ) -> None:
-    for t in range(len(places)):
-        row, for_row = rows[t], for_rows[t]
-        for c in range(places.shape[1]):
-            other, for_other, given = table[places[t, c]], for_table[places[t, c]], gradient[t, c]
+    """Add the gradients of `dot` to `grad_rows` and `grad_table`."""
+    for t in range(len(indices)):
+        row, grad_row = rows[t], grad_rows[t]
+        for c in range(indices.shape[1]):
+            other, grad_other, grad = table[indices[t, c]], grad_table[indices[t, c]], gradient[t, c]
             for k in range(len(row)):
-                for_row[k] += given * other[k]
+                grad_row[k] += grad * other[k]
             for k in range(len(row)):
-                for_other[k] += given * row[k]
+                grad_other[k] += grad * row[k]
 
 
 @_kernel
-def mlp(out: np.ndarray, rows: np.ndarray, table: np.ndarray, weights: np.ndarray, places: np.ndarray) -> None:
-    for t in range(len(places)):
+def mlp(out: np.ndarray, rows: np.ndarray, table: np.ndarray, weights: np.ndarray, indices: np.ndarray) -> None:
+    """Write `relu(rows[t] + table[indices[t, c]]) . weights[t]` to the [T, C] `out`."""
+    for t in range(len(indices)):
         row, weight = rows[t], weights[t]
-        for c in range(places.shape[1]):
-            other, total = table[places[t, c]], np.float32(0)
+        for c in range(indices.shape[1]):
+            other, total = table[indices[t, c]], np.float32(0)
             for k in range(len(row)):
                 hidden = row[k] + other[k]
                 total += weight[k] * (np.float32(0) if hidden < 0 else hidden)
@@ -86,35 +92,37 @@ def mlp(out: np.ndarray, rows: np.ndarray, table: np.ndarray, weights: np.ndarra
 @_kernel
 def mlp_back(
     gradient: np.ndarray,
-    for_rows: np.ndarray,
-    for_table: np.ndarray,
-    for_weights: np.ndarray,
+    grad_rows: np.ndarray,
+    grad_table: np.ndarray,
+    grad_weights: np.ndarray,
     rows: np.ndarray,
     table: np.ndarray,
     weights: np.ndarray,
-    places: np.ndarray,
+    indices: np.ndarray,
 ) -> None:
-    for t in range(len(places)):
-        row, weight, for_row, for_weight = rows[t], weights[t], for_rows[t], for_weights[t]
-        for c in range(places.shape[1]):
-            other, for_other, given = table[places[t, c]], for_table[places[t, c]], gradient[t, c]
+    """Add the gradients of `mlp` to `grad_rows`, `grad_table` and `grad_weights`."""
+    for t in range(len(indices)):
+        row, weight, grad_row, grad_weight = rows[t], weights[t], grad_rows[t], grad_weights[t]
+        for c in range(indices.shape[1]):
+            other, grad_other, grad = table[indices[t, c]], grad_table[indices[t, c]], gradient[t, c]
             for k in range(len(row)):
                 hidden = row[k] + other[k]
-                passed = given * np.float32(hidden > 0)
-                for_weight[k] += passed * hidden
-                for_row[k] += passed * weight[k]
-                for_other[k] += passed * weight[k]
+                grad_hidden = grad * np.float32(hidden > 0)
+                grad_weight[k] += grad_hidden * hidden
+                grad_row[k] += grad_hidden * weight[k]
+                grad_other[k] += grad_hidden * weight[k]
 
 
 @_kernel
 def adagrad(
     rate: float, eps: float, weight: np.ndarray, accumulator: np.ndarray, rows: np.ndarray, gradient: np.ndarray
 ) -> None:
+    """Apply row-wise Adagrad in place to [n] distinct `rows`, whose gradient is [n, D]."""
     for i in range(len(rows)):
-        row, given, squares = weight[rows[i]], gradient[i], np.float32(0)
+        row, grad, squares = weight[rows[i]], gradient[i], np.float32(0)
         for k in range(len(row)):
-            squares += given[k] * given[k]
+            squares += grad[k] * grad[k]
         accumulator[rows[i]] += squares / np.float32(len(row))
         scale = np.float32(rate) / (np.sqrt(accumulator[rows[i]]) + np.float32(eps))
         for k in range(len(row)):
-            row[k] -= scale * given[k]
+            row[k] -= scale * grad[k]
