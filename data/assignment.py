@@ -41,28 +41,33 @@ def extend_rows(assignment: np.ndarray, counts: np.ndarray, own_rows: int, own_e
 
 
 def assign_popularity(counts: np.ndarray) -> np.ndarray:
-    """An item's number is its count's half-octave, or 0 if it has no training events."""
+    """Return the [items, 2] assignment that numbers an item by its count's half-octave, or 0 if the count is 0."""
     assignment = np.zeros((len(counts), 2), np.int32)
     assignment[counts > 0, 0] = np.minimum(1 + 2 * np.log2(counts[counts > 0]), POPULARITY_BUCKETS)
     return assignment
 
 
 def write_assignment(parent: Path, field: str, assignment: np.ndarray) -> None:
+    """Save a field's [indices, 2] assignment under `parent`."""
     (parent / FOLDER).mkdir(exist_ok=True)
     np.save(parent / FOLDER / f"{field}.npy", assignment)
 
 
 def read_assignment(parent: Path, field: str) -> np.ndarray:
+    """Memory-map the assignment that `write_assignment` saved."""
     return mapped(parent / FOLDER / f"{field}.npy")
 
 
 @dataclass(frozen=True)
 class RowMap:
+    """A row map takes one field's vocabulary indices to the rows of its tables."""
+
     assignment: np.ndarray
     partition: Partition
     tables: dict[str, int]
-    """Rows by table name: one table for each part, then the table of own rows if there is one."""
+    """This gives each table's size by name: one table for each part, then the table of own rows if there is one."""
 
     def rows(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        """Map [n] vocabulary indices to the [n] rows that they read in each table."""
         number, own = self.assignment.take(indices, 0).T.astype(np.int64, order="C")
         return dict(zip(self.tables, [*self.partition.split(number), own], strict=False))

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 
 class QuorankError(Exception):
-    """Bad input or settings. The message is one line that names the cause and the fix."""
+    """The input or the settings are wrong. The message is one line that names the cause and the fix."""
 
 
 class TrainingFailed(Exception):

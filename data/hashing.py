@@ -7,7 +7,7 @@ import numpy as np
 from numba import njit
 
 Integer = Any
-"""Inside compiled code: a Python or NumPy integer, or an element of an array."""
+"""Inside compiled code, this is a Python or NumPy integer, or an element of an array."""
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -19,7 +19,7 @@ def key_of(*parts: int | str) -> int:
 
 @njit(inline="always", cache=True)
 def mix(key: Integer, counter: Integer) -> np.uint64:
-    """Output number `counter` of the SplitMix64 generator seeded with `key`."""
+    """Return output number `counter` of the SplitMix64 generator seeded with `key`."""
     x = np.uint64(key) + (np.uint64(counter) + np.uint64(1)) * _GOLDEN
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -34,12 +34,13 @@ def below(bits: np.uint64, bound: Integer) -> np.int64:
 
 @njit(inline="always", cache=True)
 def slot_of(value: Integer, slots: Integer) -> np.int64:
+    """Map a value to one of a hash table's `slots`, by Fibonacci hashing."""
     return below(np.uint64(value) * _GOLDEN, slots)
 
 
 @njit(nogil=True, cache=True)
 def uniforms(key: int, counters: np.ndarray) -> np.ndarray:
-    """One number in [0, 1) for each counter."""
+    """Return one uniform number in [0, 1) for each counter."""
     result = np.empty(len(counters))
     for i in range(len(counters)):
         result[i] = (mix(key, counters[i]) >> np.uint64(11)) * 2.0**-53
@@ -48,7 +49,10 @@ def uniforms(key: int, counters: np.ndarray) -> np.ndarray:
 
 @njit(nogil=True, cache=True)
 def distinct(values: np.ndarray, bound: int) -> tuple[np.ndarray, np.ndarray]:
-    """Like `np.unique(values, return_inverse=True)` for values below `bound`, unsorted and in linear time."""
+    """Return the distinct values in order of first appearance, and each given value's index among them.
+
+    This is an unsorted `np.unique(values, return_inverse=True)` in linear time, for values in [0, bound).
+    """
     direct = bound <= 3 * len(values)
     slots = bound if direct else 3 * len(values)
     table = np.full(slots, -1, np.int32)
@@ -72,7 +76,7 @@ def distinct(values: np.ndarray, bound: int) -> tuple[np.ndarray, np.ndarray]:
 
 @njit(nogil=True, cache=True)
 def combined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """One 64-bit key for each pair of them."""
+    """Hash each pair `first[i]`, `second[i]` into one 64-bit key."""
     keys = np.empty(len(first), np.uint64)
     for i in range(len(keys)):
         keys[i] = mix(mix(first[i], 0), second[i])
@@ -83,14 +87,14 @@ def combined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 def numbered(keys: np.ndarray) -> tuple[np.ndarray, int]:
     """Number 64-bit keys in order of first appearance. Also return how many there are."""
     slots, count = 2 * len(keys) + 1, 0
-    first_at, numbers = np.full(slots, -1, np.int32), np.empty(len(keys), np.int32)
+    first_index, numbers = np.full(slots, -1, np.int32), np.empty(len(keys), np.int32)
     for i in range(len(keys)):
         slot = slot_of(keys[i], slots)
-        while first_at[slot] >= 0 and keys[first_at[slot]] != keys[i]:
+        while first_index[slot] >= 0 and keys[first_index[slot]] != keys[i]:
             slot = slot + 1 if slot + 1 < slots else 0
-        if first_at[slot] < 0:
-            first_at[slot], numbers[i] = i, count
+        if first_index[slot] < 0:
+            first_index[slot], numbers[i] = i, count
             count += 1
         else:
-            numbers[i] = numbers[first_at[slot]]
+            numbers[i] = numbers[first_index[slot]]
     return numbers, count

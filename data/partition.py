@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 
 def _root(ids: int, parts: int) -> int:
-    """The smallest radix whose `parts`-th power reaches `ids`."""
+    """Return the smallest radix whose `parts`-th power reaches `ids`."""
     radix = max(1, int(ids ** (1 / parts)) - 1)
     while radix**parts < ids:
         radix += 1
@@ -15,26 +15,29 @@ def _root(ids: int, parts: int) -> int:
 
 
 class Partition(BaseModel, frozen=True):
-    """Number `i` reads row `i // divisors[j] % sizes[j]` of table `j`."""
+    """A partition sends number `i` to row `i // divisors[j] % sizes[j]` of table `j`."""
 
     divisors: tuple[int, ...]
     sizes: tuple[int, ...]
 
     @classmethod
     def modulo(cls, rows: int) -> Self:
-        """One table: full if it has a row for each id, and the hashing trick otherwise."""
+        """Use one table, which is full if it has a row for each id, and the hashing trick otherwise."""
         return cls(divisors=(1,), sizes=(rows,))
 
     @classmethod
     def mixed_radix(cls, ids: int, parts: int = 2, radix: int | None = None) -> Self:
-        """The digits of the number, the top one as large as needed. Two parts are the quotient and the remainder."""
+        """Split a number into digits, the top one as large as needed. Two parts are the quotient and the remainder."""
         radix = radix or _root(ids, parts)
         divisors = tuple(radix**power for power in reversed(range(parts)))
         return cls(divisors=divisors, sizes=(-(-ids // divisors[0]), *[radix] * (parts - 1)))
 
     @classmethod
     def chinese_remainder(cls, ids: int, parts: int = 2, radix: int | None = None) -> Self:
-        """Remainders by pairwise coprime moduli whose product reaches `ids`. All but the first are near `radix`."""
+        """Split a number into its remainders by pairwise coprime moduli whose product reaches `ids`.
+
+        All moduli but the first are near `radix`.
+        """
         moduli: list[int] = []
         for part in range(parts):
             modulus = radix or _root(ids, parts) if part < parts - 1 else -(-ids // math.prod(moduli))
@@ -44,7 +47,10 @@ class Partition(BaseModel, frozen=True):
         return cls(divisors=(1,) * parts, sizes=tuple(reversed(moduli)))
 
     def grown(self, before: int, ids: int) -> Self | None:
-        """Make room for `ids` numbers without moving the first `before`. Chinese remainders may have none to make."""
+        """Return a partition with room for `ids` numbers that does not move the first `before`.
+
+        Return None for Chinese remainders that have run out of room, since they cannot grow.
+        """
         capacity = math.prod(self.sizes)
         if ids <= capacity or capacity < before:  # The hashing trick shares rows as it is.
             return self

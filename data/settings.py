@@ -16,13 +16,16 @@ Bytes = Annotated[ByteSize, Field(gt=0)]
 
 
 class Section(BaseModel):
-    """Immutable, checked settings. A field's docstring is its help text."""
+    """A section is a group of immutable, checked settings. A field's docstring is its help text."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """Every value stays text until its setting reads it. YAML's own guess for `time: 4:00:00` is the number 14400."""
+    """Read a YAML file of `name: value` lines.
+
+    Every value stays text until its setting reads it. YAML's own guess for `time: 4:00:00` is the number 14400.
+    """
     try:
         values = yaml.load(path.read_bytes(), yaml.BaseLoader) or {}
     except (OSError, yaml.YAMLError) as error:
@@ -33,6 +36,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 class DataSettings(Section):
+    """These settings say how the loader builds training batches."""
+
     max_history: PositiveInt = Field(default=50, le=MAX_HISTORY)
     """Most recent events that the encoder reads."""
     negatives: PositiveInt = Field(default=19, le=MAX_NEGATIVES)
@@ -48,6 +53,8 @@ class DataSettings(Section):
 
 
 class TextFormat(Section):
+    """These settings say how a delimited text file is read."""
+
     separator: str | None = None
     """Between the cells of a text file. By default the header shows it: comma, tab, semicolon, | or ::."""
     columns: tuple[str, ...] = ()

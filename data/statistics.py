@@ -4,7 +4,7 @@ import numpy as np
 
 
 def mid_ranks(values: np.ndarray) -> np.ndarray:
-    """For each value, how many are below it, with half of those equal to it."""
+    """Count, for each value, the values below it and half of those equal to it."""
     _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (counts.cumsum() - counts / 2)[inverse]
 

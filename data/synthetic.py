@@ -52,15 +52,15 @@ def write_synthetic_table(path: Path, rows: int, noise: int = 30, seed: int = 0)
     rng = np.random.default_rng(seed)
     bits, seconds = rng.integers(0, 2, (3, rows)), np.sort(rng.integers(0, 30 * rows, rows))
     card = rng.integers(0, 60, rows)
-    moment = card * 10**12 + seconds
-    recent = np.diff(np.sort(moment).searchsorted([moment - 3600, moment]), axis=0)[0]
+    card_time = card * 10**12 + seconds
+    recent = np.diff(np.sort(card_time).searchsorted([card_time - 3600, card_time]), axis=0)[0]
     logits = 1.6 * (bits.sum(0) % 2) + 0.6 * (recent - 2) - 1.6
     columns = {"timestamp": 1_700_000_000 + seconds, "card": np.char.add("card-", card.astype(str))}
     columns |= {name: np.array(["off", "on"])[values] for name, values in zip("abc", bits, strict=True)}
-    for place in range(noise):
-        values = (
-            rng.lognormal(size=rows) if place % 2 else np.char.add("v", rng.integers(0, 3 + place, rows).astype(str))
-        )
-        columns[f"noise{place}"] = values
+    for index in range(noise):
+        if index % 2:
+            columns[f"noise{index}"] = rng.lognormal(size=rows)
+        else:
+            columns[f"noise{index}"] = np.char.add("v", rng.integers(0, 3 + index, rows).astype(str))
     pq.write_table(pa.table(columns | {"label": rng.random(rows) < 1 / (1 + np.exp(-logits))}), path)
     return path

@@ -24,7 +24,7 @@ _UNIT_SEPARATOR = "\x1f"
 
 
 class _Translated(io.RawIOBase):
-    """Text as UTF-8, with a long separator shortened to the one character that Arrow's parser takes."""
+    """This stream gives text as UTF-8, with a long separator shortened to one character, as Arrow's parser needs."""
 
     def __init__(self, text: io.TextIOWrapper, separator: str) -> None:
         self._text, self._separator, self._rest = text, separator, b""
@@ -47,6 +47,8 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 class DelimitedFile:
+    """This reader finds a text file's separator and header in its first lines, and reads every cell as text."""
+
     def __init__(
         self,
         file: File,
@@ -61,23 +63,23 @@ class DelimitedFile:
         with self._text() as text:
             head = list(islice(iter(lambda: text.readline(csv.field_size_limit()), ""), _HEAD_LINES))
         options = [
-            (number, mark, _cells(line, mark))
+            (number, delimiter, _cells(line, delimiter))
             for number, line in enumerate(head)
-            for mark in ([separator] if separator else _SEPARATORS)
+            for delimiter in ([separator] if separator else _SEPARATORS)
             if line.strip()
         ]
         if not options:
             raise QuorankError(f"{file.path} is empty")
         if headless and not names:
-            widths = Counter((mark, len(cells)) for _, mark, cells in options if len(cells) > 1)
-            names = [
-                f"c{place + 1}" for place in range(max(widths, key=lambda w: (widths[w], w[1]), default=("", 1))[1])
-            ]
+            widths = Counter((delimiter, len(cells)) for _, delimiter, cells in options if len(cells) > 1)
+            _, width = max(widths, key=lambda w: (widths[w], w[1]), default=("", 1))
+            names = [f"c{index + 1}" for index in range(width)]
         if names:
             number, self._separator, cells = max(options, key=lambda o: (len(o[2]) == len(names), -o[0], len(o[2])))
             if len(cells) != len(names):
                 raise QuorankError(f"{file.path} has {len(cells)} columns, but {len(names)} names were given")
-            self._skip = number + ([cell.lower() for cell in cells] == [name.lower() for name in names])
+            has_header = [cell.lower() for cell in cells] == [name.lower() for name in names]
+            self._skip = number + 1 if has_header else number
             self.names = list(names)
         else:
             number, self._separator, self.names = max(
@@ -90,23 +92,25 @@ class DelimitedFile:
 
     def _refuse_swallowed_rows(self, batch: pa.RecordBatch) -> None:
         """A quote that was never meant to open a cell takes in all rows up to the next one."""
-        mark = re.escape(self._separator)
-        cell = rf"(?:[^\n{mark} ][^\n{mark}]*)?"
-        row = rf"\n{cell}(?:{mark}{cell}){{{min(len(self.names), 999) - 1}}}(?:\n|$)"
+        delimiter = re.escape(self._separator)
+        cell = rf"(?:[^\n{delimiter} ][^\n{delimiter}]*)?"
+        row = rf"\n{cell}(?:{delimiter}{cell}){{{min(len(self.names), 999) - 1}}}(?:\n|$)"
         for column in batch.columns:
-            if pc.any(pc.match_substring(column, "\n")).as_py() and len(self.names) > 1:
-                for value in column.filter(pc.match_substring_regex(column, row))[:1].cast(pa.binary()):
+            if len(self.names) > 1 and pc.any(pc.match_substring(column, "\n")).as_py():
+                suspects = column.filter(pc.match_substring_regex(column, row))[:1].cast(pa.binary()).to_pylist()
+                if suspects:
                     raise QuorankError(
                         f"{self._file.path}: a quote opens a cell that seems to swallow later rows, at "
-                        f"{value.as_py()[:60].decode(errors='replace')!r}; pass --quoting off if quotes are plain "
+                        f"{suspects[0][:60].decode(errors='replace')!r}; pass --quoting off if quotes are plain "
                         "text in this file, or --quoting on if the cell is right"
                     )
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        long = len(self._separator.encode()) > 1
-        places = [str(self.names.index(name)) for name in columns]
-        quoted = not long and self._quoting != "off"
-        every = [str(place) for place in range(len(self.names))]
+        """Stream the given columns as text, skipping blank rows and refusing those with the wrong number of cells."""
+        multibyte = len(self._separator.encode()) > 1
+        selected = [str(self.names.index(name)) for name in columns]
+        quoted = not multibyte and self._quoting != "off"
+        all_columns = [str(index) for index in range(len(self.names))]
         malformed: list[str] = []
 
         def skip_if_blank(row: Any) -> str:
@@ -118,22 +122,22 @@ class DelimitedFile:
 
         try:
             with arrow_csv.open_csv(
-                _Translated(self._text(), self._separator) if long else self._file.open(),
+                _Translated(self._text(), self._separator) if multibyte else self._file.open(),
                 arrow_csv.ReadOptions(
-                    column_names=every,
+                    column_names=all_columns,
                     skip_rows=self._skip,
-                    encoding="utf8" if long else self._encoding,
+                    encoding="utf8" if multibyte else self._encoding,
                     block_size=MAX_ROW_BYTES,
                     use_threads=False,
                 ),
                 arrow_csv.ParseOptions(
-                    delimiter=_UNIT_SEPARATOR if long else self._separator,
-                    quote_char=quoted and '"',
+                    delimiter=_UNIT_SEPARATOR if multibyte else self._separator,
+                    quote_char='"' if quoted else False,
                     newlines_in_values=quoted,
                     invalid_row_handler=skip_if_blank,
                 ),
                 arrow_csv.ConvertOptions(
-                    column_types=dict.fromkeys(every, pa.binary()) | dict.fromkeys(places, pa.string()),
+                    column_types=dict.fromkeys(all_columns, pa.binary()) | dict.fromkeys(selected, pa.string()),
                     null_values=[""],
                     strings_can_be_null=True,
                 ),
@@ -142,11 +146,8 @@ class DelimitedFile:
                     if quoted and self._quoting == "auto":
                         self._refuse_swallowed_rows(batch)
                     filled = reduce(pc.or_, (column.is_valid() for column in batch.columns))
-                    yield (
-                        (batch.filter(filled) if filled.false_count else batch)
-                        .select(places)
-                        .rename_columns(list(columns))
-                    )
+                    kept = batch.filter(filled) if filled.false_count else batch
+                    yield kept.select(selected).rename_columns(list(columns))
         except pa.ArrowInvalid as error:
             if malformed:
                 raise QuorankError(f"{self._file.path}: {malformed[0]}") from error

@@ -18,7 +18,7 @@ from .cells import category_text, numbers_of, without_gaps
 from .source import Source
 from .times import microseconds
 
-_FORM = re.compile(r"\s*(.+?)\s*(<=|>=|==|!=|<|>|=)\s*(.+?)\s*")
+_COMPARISON = re.compile(r"\s*(.+?)\s*(<=|>=|==|!=|<|>|=)\s*(.+?)\s*")
 _OPERATORS = {
     "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge,
     "=": operator.eq, "==": operator.eq, "!=": operator.ne,
@@ -27,14 +27,16 @@ _OPERATORS = {
 
 @dataclass(frozen=True)
 class Condition:
+    """A condition compares one column with a number, a text or a date."""
+
     column: str
     sign: str
     value: float | str | dt.datetime
 
     @classmethod
     def parse(cls, text: str) -> "Condition":
-        """A value in quotes is text, even if it looks like a number."""
-        match = _FORM.fullmatch(text)
+        """Parse one comparison, such as `rating >= 4`. A value in quotes is text, even if it looks like a number."""
+        match = _COMPARISON.fullmatch(text)
         if match is None or (match[3][0] not in "'\"" and re.search(r"[<>=]", match[3])):
             raise QuorankError(
                 f"--where {text!r} must be one comparison, such as 'rating >= 4'; repeat --where for more"
@@ -46,24 +48,24 @@ class Condition:
                 return cls(column, sign, number(value))
         if sign in ("=", "==", "!="):
             return cls(column, sign, value.strip("'\""))
-        return cls(column, sign, _read_moment(value.strip("'\""), f"--where {text!r}: {sign} needs a number, or"))
+        return cls(column, sign, _parse_datetime(value.strip("'\""), f"--where {text!r}: {sign} needs a number, or"))
 
-    def _moment(self, cells: pa.Array) -> dt.datetime | None:
+    def _datetime_for(self, cells: pa.Array) -> dt.datetime | None:
         if isinstance(self.value, str) and (pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type)):
-            return _read_moment(self.value, f"--where column {self.column!r} holds dates; compare it with")
+            return _parse_datetime(self.value, f"--where column {self.column!r} holds dates; compare it with")
         return self.value if isinstance(self.value, dt.datetime) else None
 
     def holds(self, batch: pa.RecordBatch) -> np.ndarray:
-        """An empty cell meets no condition."""
+        """Return whether each row meets the condition, as [rows]. An empty cell meets no condition."""
         cells, compare, what = batch[self.column], _OPERATORS[self.sign], f"--where column {self.column!r}"
-        if moment := self._moment(cells):
+        if moment := self._datetime_for(cells):
             times = numbers_of(_as_dates(cells, what), what)
             return compare(times, microseconds(moment)) & ~np.isnan(times)
         if isinstance(self.value, int | float):
             if pa.types.is_temporal(cells.type):
                 raise QuorankError(f"{what} holds dates; compare it with a date such as 2024-05-31")
             if isinstance(self.value, int) and abs(self.value) > 2**53:  # A float would match its neighbours too.
-                return _compare_whole(cells, compare, self.value, what)
+                return _compare_integers(cells, compare, self.value, what)
             numbers = numbers_of(cells, what)
             value = np.float32(self.value) if cells.type == pa.float32() else self.value
             return compare(numbers, value) & ~np.isnan(numbers)
@@ -72,13 +74,14 @@ class Condition:
 
 
 class RowFilter:
-    """All of the --where conditions, on the columns of one source."""
+    """A row filter applies all of the --where conditions to the columns of one source."""
 
     def __init__(self, where: Sequence[str], source: Source) -> None:
         self._conditions = [replace(c, column=source.require(c.column, "--where")) for c in map(Condition.parse, where)]
         self.columns = [condition.column for condition in self._conditions]
 
     def __call__(self, batch: pa.RecordBatch, dropped: Counter[str]) -> pa.RecordBatch:
+        """Return the rows that meet every condition, and count the others in `dropped`."""
         for condition in self._conditions:
             kept = batch.filter(pa.array(condition.holds(batch)))
             dropped["no match for --where"] += len(batch) - len(kept)
@@ -86,14 +89,14 @@ class RowFilter:
         return batch
 
 
-def _read_moment(text: str, complaint: str) -> dt.datetime:
+def _parse_datetime(text: str, error_prefix: str) -> dt.datetime:
     try:
         return dt.datetime.fromisoformat(text)
     except ValueError:
-        raise QuorankError(f"{complaint} a date such as 2024-05-31") from None
+        raise QuorankError(f"{error_prefix} a date such as 2024-05-31") from None
 
 
-def _compare_whole(cells: pa.Array, compare: Callable[[Any, Any], Any], value: int, what: str) -> np.ndarray:
+def _compare_integers(cells: pa.Array, compare: Callable[[Any, Any], Any], value: int, what: str) -> np.ndarray:
     try:
         exact = without_gaps(category_text(cells, what)).cast(pa.decimal256(60, 20))
         sign = pc.sign(pc.subtract(exact, pa.scalar(value, exact.type)))

@@ -12,6 +12,8 @@ from .listing import File
 
 
 class JsonLinesFile:
+    """This reader takes one JSON object a line, and infers its `schema` from the first rows."""
+
     def __init__(self, file: File) -> None:
         self._file = file
         with file.open() as stream:
@@ -25,6 +27,7 @@ class JsonLinesFile:
         self.schema = pa.schema([(name, _type_of([row.get(name) for row in rows])) for name in names])
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """Stream the given columns, and ignore all other keys."""
         schema = pa.schema([self.schema.field(name) for name in columns])
         parsing = arrow_json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
         return arrow_json.open_json(self._file.open(), arrow_json.ReadOptions(block_size=MAX_ROW_BYTES), parsing)

@@ -17,22 +17,24 @@ _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 @dataclass(frozen=True)
 class File:
+    """This names one data file on a local or remote file system."""
+
     system: fs.FileSystem
     path: str
     partitions: dict[str, str | None]
-    """Columns that Hive-style folder names give."""
+    """Hive-style folder names give these columns."""
 
     def open(self) -> pa.NativeFile:
-        """Open as a stream, decompressed according to the suffix."""
+        """Open the file as a stream, decompressed according to the suffix."""
         return self.system.open_input_stream(self.path, compression="detect")
 
 
-def _natural(path: str) -> list[int | str]:
+def _natural_sort_key(path: str) -> list[int | str]:
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", path)]
 
 
 def _matches(parts: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
-    """Whether a path, or a folder above it, matches a glob."""
+    """Return whether a path, or a folder above it, matches a glob."""
     if not pattern or not parts:
         return not pattern
     if pattern[0] == "**":
@@ -41,12 +43,15 @@ def _matches(parts: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
 
 
 def shown(location: str | Path) -> str:
-    """A URI without the credentials and options that it may carry."""
+    """Return a location for display, without the credentials and options that a URI may carry."""
     return re.sub(r"(?<=://)[^/]*@|\?.*", "", str(location)) if "://" in str(location) else str(location)
 
 
 def list_files(location: str) -> list[File]:
-    """List in natural order. Names that start with `_` or `.` are a writer's bookkeeping, not data."""
+    """List the data files at a location, in natural order.
+
+    Names that start with `_` or `.` are a writer's bookkeeping, not data.
+    """
     try:
         if "://" in location:
             system, path = fs.FileSystem.from_uri(location)
@@ -67,7 +72,7 @@ def list_files(location: str) -> list[File]:
         ) from error
 
     files = []
-    for info in sorted(found, key=lambda info: _natural(info.path)):
+    for info in sorted(found, key=lambda info: _natural_sort_key(info.path)):
         below = PurePosixPath(info.path).relative_to(root).parts
         if info.is_file and info.size and _matches(below, parts[fixed:]) and not any(p[0] in "_." for p in below):
             pairs = [folder.split("=", 1) for folder in below[:-1] if "=" in folder]

@@ -19,12 +19,14 @@ _PARQUET_BATCH_VALUES = 1 << 18
 
 
 def _loose(name: str) -> str:
-    """`userId`, `User ID` and `user_id` are one name."""
+    """Normalise a column name, so that `userId`, `User ID` and `user_id` are one name."""
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
-def _plain_type(kind: pa.DataType) -> pa.DataType:
-    return kind.value_type if pa.types.is_dictionary(kind) else pa.string() if pa.types.is_string_view(kind) else kind
+def _plain_type(dtype: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(dtype):
+        return dtype.value_type
+    return pa.string() if pa.types.is_string_view(dtype) else dtype
 
 
 @contextmanager
@@ -95,7 +97,10 @@ class _Part:
 
 
 class Source:
-    """Opens every part at once, so that a truncated one is named before any work starts."""
+    """A source reads one or many files as one table.
+
+    It opens every part at once, so that a truncated one is named before any work starts.
+    """
 
     def __init__(
         self,
@@ -114,9 +119,10 @@ class Source:
                 self._parts.append(_Part(file, text or TextFormat(), names, wanted, headless))
         self.columns = [name for name, _ in self._parts[0].fields if name]
         self.typed = self._parts[0].typed
-        """Whether the file tells numbers from text."""
+        """This says whether the file tells numbers from text."""
 
     def has(self, name: str) -> bool:
+        """Return whether the first file has the column, ignoring case, spaces, hyphens and underscores."""
         return self._parts[0].find(name) is not None
 
     def require(self, name: str, option: str | None = None) -> str:
@@ -124,16 +130,16 @@ class Source:
         return [part.require(name, option)[0] for part in self._parts][0]  # noqa: RUF015 (checks every part)
 
     def schema(self, columns: Sequence[str]) -> pa.Schema:
+        """Return the given columns' types, promoted so that they fit every file."""
         fields = []
         for name in dict.fromkeys(columns):
             types = list(dict.fromkeys(part.require(name)[1] for part in self._parts))
+            schemas = [pa.schema([(name, dtype)]) for dtype in types]
             try:
-                fields.append(
-                    pa.unify_schemas([pa.schema([(name, t)]) for t in types], promote_options="permissive")[0]
-                )
+                fields.append(pa.unify_schemas(schemas, promote_options="permissive")[0])
             except pa.ArrowException as error:
-                kinds = " and ".join(map(str, types))
-                raise QuorankError(f"{self.location}: column {name!r} is {kinds} in different files") from error
+                found = " and ".join(map(str, types))
+                raise QuorankError(f"{self.location}: column {name!r} is {found} in different files") from error
         return pa.schema(fields)
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
@@ -144,4 +150,5 @@ class Source:
                 yield from part.batches(schema)
 
     def read(self, columns: Sequence[str]) -> pa.Table:
+        """Read the given columns of all files into one table."""
         return pa.Table.from_batches(self.batches(columns), self.schema(columns))

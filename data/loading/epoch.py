@@ -17,7 +17,7 @@ _LANE_WIDTH = 512
 
 
 class Piece(NamedTuple):
-    """Targets `start` to `stop` of a block, in the block's order for this epoch."""
+    """A piece is the targets `start` to `stop` of a block, in the block's order for this epoch."""
 
     block: int
     start: int
@@ -25,11 +25,15 @@ class Piece(NamedTuple):
 
 
 def steps_for(targets: int, batch_size: int) -> int:
+    """Return the number of steps in an epoch of `targets` targets."""
     return -(-targets // batch_size)
 
 
 class EpochPlan:
-    """Batches differ in size by at most one target, so that no epoch ends in a tiny, noisy step."""
+    """An epoch plan assigns every target to one step and one rank.
+
+    Batches differ in size by at most one target, so that no epoch ends in a tiny, noisy step.
+    """
 
     def __init__(self, blocks: np.ndarray, targets: np.ndarray, batch_size: int) -> None:
         """`blocks` are in visiting order, and `targets` counts what each of them gives."""
@@ -41,7 +45,8 @@ class EpochPlan:
         self.lanes = max(_MIN_LANES, 1 << (batch_size // _LANE_WIDTH).bit_length() >> 1)
 
     def batch_size(self, step: int) -> int:
-        return self._size + (step < self._larger_steps)
+        """Return the number of targets in a step, over all ranks."""
+        return self._size + 1 if step < self._larger_steps else self._size
 
     def _part(self, step: int, index: int, parts: int) -> tuple[int, int]:
         """Cut a batch into equal parts. The odd target of a larger batch goes to the last."""
@@ -49,20 +54,21 @@ class EpochPlan:
         return index * self._size // parts, stop
 
     def pieces(self, step: int, rank: int, ranks: int) -> Iterator[Piece]:
-        mine_start, mine_stop = self._part(step, rank, ranks)
+        """Yield the pieces of blocks that make up one rank's part of a step."""
+        rank_start, rank_stop = self._part(step, rank, ranks)
         for lane in range(self.lanes):
             start, stop = self._part(step, lane, self.lanes)
-            if max(start, mine_start) >= min(stop, mine_stop):
+            if max(start, rank_start) >= min(stop, rank_stop):
                 continue
             consumed = step * ((lane + 1) * self._size // self.lanes - start)
             if lane == self.lanes - 1:
                 consumed += min(step, self._larger_steps)
             shift = start * self.steps + consumed - start
-            yield from self._by_block(shift + max(start, mine_start), shift + min(stop, mine_stop))
+            yield from self._by_block(shift + max(start, rank_start), shift + min(stop, rank_stop))
 
     def _by_block(self, start: int, stop: int) -> Iterator[Piece]:
         while start < stop:
-            at = int(self._block_starts.searchsorted(start, side="right")) - 1
-            first, end = int(self._block_starts[at]), min(stop, int(self._block_starts[at + 1]))
-            yield Piece(int(self._blocks[at]), start - first, end - first)
+            index = int(self._block_starts.searchsorted(start, side="right")) - 1
+            first, end = int(self._block_starts[index]), min(stop, int(self._block_starts[index + 1]))
+            yield Piece(int(self._blocks[index]), start - first, end - first)
             start = end

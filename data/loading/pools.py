@@ -15,7 +15,10 @@ SMALL_CATEGORY = 200
 
 
 class Pools(NamedTuple):
-    """One pool per category, then the whole catalogue. `accept` and `alias` draw by popularity in constant time."""
+    """There is one pool for each category, then one of the whole catalogue.
+
+    `accept` and `alias` draw by popularity in constant time.
+    """
 
     items: np.ndarray
     offsets: np.ndarray
@@ -26,7 +29,7 @@ class Pools(NamedTuple):
 
     @classmethod
     def build(cls, counts: np.ndarray, categories: Jagged) -> "Pools":
-        """Build from each item's training count and its category indices."""
+        """Build the pools from each item's training count and its category indices."""
         item, category = categories.row_of_value, categories.values
         sizes = np.bincount(category[counts[item] > 0], minlength=int(category.max()) + 1)
         large = sizes > SMALL_CATEGORY
@@ -46,18 +49,20 @@ class Pools(NamedTuple):
         return cls(members.values, members.offsets, accept, alias, of_item.values, of_item.offsets)
 
     def write(self, folder: Path) -> None:
+        """Create `folder` and save each array in it."""
         folder.mkdir()
         for name, array in self._asdict().items():
             np.save(folder / f"{name}.npy", array)
 
     @classmethod
     def read(cls, folder: Path) -> "Pools":
+        """Memory-map the pools that `write` saved."""
         return cls(*(mapped(folder / f"{name}.npy") for name in cls._fields))
 
 
 @njit(cache=True)
 def _alias_tables(items: np.ndarray, offsets: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Walker's alias method: slot `i` gives `items[i]` with probability `accept[i]`, and otherwise `alias[i]`."""
+    """Build Walker's alias tables: slot `i` gives `items[i]` with probability `accept[i]`, or else `alias[i]`."""
     accept = np.ones(len(items), np.float32)
     alias = items.copy()
     for pool in range(len(offsets) - 1):

@@ -15,7 +15,7 @@ MAX_ORDERED = 20_000_000
 _RANK = 32
 _PASSES = 8
 _DAMPING = 10
-"""Added to every degree. Without it, small cliques of rare items take the leading directions."""
+"""This is added to every degree. Without it, small cliques of rare items take the leading directions."""
 _NEIGHBOURS = 32
 _NEIGHBOUR_SPAN = 3
 
@@ -34,17 +34,17 @@ def similarity_order(data: Dataset, group: int) -> np.ndarray:
 
 
 def _item_vectors(data: Dataset, items: np.ndarray) -> np.ndarray:
-    """Unit vectors from a truncated SVD of the degree-normalised user-item matrix, by subspace iteration."""
+    """Return unit vectors from a truncated SVD of the degree-normalised user-item matrix, by subspace iteration."""
     counts = data.catalogue.counts(ITEM)
-    place = np.full(len(counts), -1, np.int32)
-    place[items] = np.arange(len(items))
+    row_of_item = np.full(len(counts), -1, np.int32)
+    row_of_item[items] = np.arange(len(items))
     scale = ((counts[items] + _DAMPING) ** -0.5).astype(np.float32)[:, None]
     vectors = np.random.default_rng(0).standard_normal((len(items), min(_RANK, len(items))), np.float32)
     for _ in range(_PASSES):
         vectors *= scale
         spread = np.zeros_like(vectors)
         for events in _sequences(data):
-            _spread(place[events.values], events.offsets, vectors, spread)
+            _spread(row_of_item[events.values], events.offsets, vectors, spread)
         vectors = spread
         vectors *= scale
         _whiten(vectors)
@@ -128,7 +128,7 @@ def _principal_projection(vectors: np.ndarray, members: np.ndarray) -> np.ndarra
 
 @njit(cache=True)
 def _split_order(vectors: np.ndarray, group: int) -> np.ndarray:
-    """Halve recursively along the principal direction. Place `i` gets number `i + 1`, after the unknown id."""
+    """Halve recursively along the principal direction. Position `i` gets number `i + 1`, after the unknown id."""
     order = np.arange(len(vectors))
     pending = [(0, len(order) // group + 1)]
     while pending:
@@ -142,7 +142,10 @@ def _split_order(vectors: np.ndarray, group: int) -> np.ndarray:
 
 
 def neighbours(data: Dataset) -> np.ndarray:
-    """[items, k]: a uniform sample of the items that users had within a few events of each, or 0 for none."""
+    """Return a uniform sample of the items that users had within a few events of each item.
+
+    The shape is [items, k], and 0 stands for none.
+    """
     size = data.catalogue.fields[ITEM].size
     table, offered = np.zeros((size, _NEIGHBOURS), np.int32), np.zeros(size, np.int64)
     for events in _sequences(data):
@@ -152,16 +155,16 @@ def neighbours(data: Dataset) -> np.ndarray:
 
 @njit(cache=True)
 def _offer_neighbours(items: np.ndarray, offsets: np.ndarray, table: np.ndarray, offered: np.ndarray) -> None:
-    """Reservoir sampling, for each item."""
+    """Offer each event's neighbours to its item's reservoir sample."""
     for user in range(len(offsets) - 1):
-        for at in range(offsets[user], offsets[user + 1]):
-            item = items[at]
-            for near in range(
-                max(at - _NEIGHBOUR_SPAN, offsets[user]), min(at + _NEIGHBOUR_SPAN + 1, offsets[user + 1])
-            ):
-                if near != at:
+        for event in range(offsets[user], offsets[user + 1]):
+            item = items[event]
+            start = max(event - _NEIGHBOUR_SPAN, offsets[user])
+            stop = min(event + _NEIGHBOUR_SPAN + 1, offsets[user + 1])
+            for neighbour in range(start, stop):
+                if neighbour != event:
                     count = offered[item]
                     slot = count if count < table.shape[1] else below(mix(item, count), count + 1)
                     if slot < table.shape[1]:
-                        table[item, slot] = items[near]
+                        table[item, slot] = items[neighbour]
                     offered[item] += 1

@@ -11,22 +11,23 @@ _kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath=True)
 
 
 class Coded(NamedTuple):
-    """A feature's value in each row, as a number below `size`."""
+    """A coded feature gives its value in each row as a number below `size`."""
 
     ids: np.ndarray
     size: int
 
 
 class FoldModel:
-    """Penalised logistic or least-squares regression on one-hot features, by Newton steps on one feature at a time.
+    """This is penalised logistic or least-squares regression on one-hot features, fitted once for each fold.
 
-    Rows after the first `training` never train. They are the validation split.
+    It takes Newton steps on one feature at a time. Rows after the first `training` never train. They are the
+    validation split.
     """
 
     def __init__(self, labels: np.ndarray, folds: np.ndarray, binary: bool, features: list[Coded], l2: float) -> None:
         self.labels, self.folds, self.binary, self.l2 = labels.astype(np.float32), folds, binary, l2
         self.training = len(folds)
-        self._trains = (folds[:, None] != np.arange(FOLDS)).astype(np.float32)
+        self._in_train = (folds[:, None] != np.arange(FOLDS)).astype(np.float32)
         self._features = [Coded(np.zeros(len(labels), np.int32), 1), *features]
         self._weights = [np.zeros((feature.size, FOLDS), np.float32) for feature in self._features]
         self._logits = np.zeros((self.training, FOLDS), np.float32)
@@ -36,11 +37,11 @@ class FoldModel:
         labels = self.labels[: self.training, None]
         if not self.binary:
             return (labels - self._logits) / 4, np.full_like(self._logits, 0.25)
-        chance = 0.5 + 0.5 * np.tanh(0.5 * self._logits)
-        return labels - chance, chance * (1 - chance)
+        probability = 0.5 + 0.5 * np.tanh(0.5 * self._logits)
+        return labels - probability, probability * (1 - probability)
 
     def refitted(self, sweeps: int, added: Coded | None = None, l2: float | None = None) -> Self:
-        """A copy that has trained on from this model."""
+        """Return a copy that has trained for `sweeps` more passes, with the `added` feature or a new `l2` if given."""
         model = copy.copy(self)
         model.l2, model._logits = l2 or self.l2, self._logits.copy()
         model._weights = [weights.copy() for weights in self._weights]
@@ -48,29 +49,30 @@ class FoldModel:
             model._features = [*self._features, added]
             model._weights.append(np.zeros((added.size, FOLDS), np.float32))
         for _ in range(sweeps):
-            gradient = model._gradient * self._trains
+            gradient = model._gradient * self._in_train
             # The floor keeps a step short where the loss is nearly straight.
-            curvature = np.maximum(model._curvature * self._trains, np.abs(gradient) * (0.3 * self.binary))
-            for place in range(len(model._features) - 1, -1, -1):
-                penalty = np.float32(model.l2 if place else 1e-3)
-                _newton(model._features[place].ids, model._weights[place], model._logits, gradient, curvature, penalty)
+            curvature = np.maximum(model._curvature * self._in_train, np.abs(gradient) * (0.3 if self.binary else 0.0))
+            for index in range(len(model._features) - 1, -1, -1):
+                penalty = np.float32(model.l2 if index else 1e-3)
+                _newton(model._features[index].ids, model._weights[index], model._logits, gradient, curvature, penalty)
             model._gradient, model._curvature = model._derivatives()
         return model
 
     def losses(self) -> np.ndarray:
-        """Of each training row, by the fold that did not train on it."""
+        """Return the loss of each training row, under the fold that did not train on it."""
         logits = self._logits[np.arange(self.training), self.folds].astype(np.float64)
         labels = self.labels[: self.training]
         return np.logaddexp(0, logits) - labels * logits if self.binary else (labels - logits) ** 2 / 8
 
     def validation_scores(self) -> np.ndarray:
+        """Return the score of each validation row, averaged over the folds."""
         pairs = zip(self._features, self._weights, strict=True)
         return np.sum([weights.mean(1)[feature.ids[self.training :]] for feature, weights in pairs], 0)
 
     def promise(self, candidate: Coded) -> float:
-        """The fall in held-out loss from fitting only the candidate's weights, on as many rows as it has."""
+        """Estimate the fall in held-out loss from fitting only the candidate's weights, on as many rows as it has."""
         ids = candidate.ids[: self.training]
-        return _promise(ids, candidate.size, self.folds, self._trains, self._gradient, self._curvature, self.l2)
+        return _loss_gain(ids, candidate.size, self.folds, self._in_train, self._gradient, self._curvature, self.l2)
 
 
 @njit(inline="always", cache=True)
@@ -106,11 +108,11 @@ def _newton(
 
 
 @_kernel
-def _promise(
+def _loss_gain(
     ids: np.ndarray,
     size: int,
     folds: np.ndarray,
-    trains: np.ndarray,
+    in_train: np.ndarray,
     gradient: np.ndarray,
     curvature: np.ndarray,
     l2: float,
@@ -119,12 +121,12 @@ def _promise(
     for row in range(len(ids)):
         value = np.uint32(ids[row])
         for lane in range(FOLDS):
-            sums[value, lane] += gradient[row, lane] * trains[row, lane]
-            sums[value, FOLDS + lane] += curvature[row, lane] * trains[row, lane]
-    slope, bend = 0.0, 1e-12
+            sums[value, lane] += gradient[row, lane] * in_train[row, lane]
+            sums[value, FOLDS + lane] += curvature[row, lane] * in_train[row, lane]
+    slope, total_curvature = 0.0, 1e-12
     for row in range(len(ids)):
         value, lane = np.uint32(ids[row]), np.uint32(folds[row])
         weight = sums[value, lane] / (sums[value, FOLDS + lane] + np.float32(l2))
         slope += gradient[row, lane] * weight
-        bend += curvature[row, lane] * weight * weight
-    return slope * abs(slope) / (2 * bend)
+        total_curvature += curvature[row, lane] * weight * weight
+    return slope * abs(slope) / (2 * total_curvature)
