@@ -6,27 +6,32 @@ from dataclasses import dataclass
 
 from ..data.errors import QuorankError
 
-_TORCHRUN_PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+_TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 @dataclass(frozen=True)
 class Place:
+    """A place says which rank a process is, in its job and on its node, and how it finds the other ranks."""
+
     rank: int = 0
     ranks: int = 1
     local_rank: int = 0
     local_ranks: int = 1
     rendezvous: str | None = None
-    """An `init_method` of torch.distributed. A lone rank needs none."""
+    """This is an `init_method` of torch.distributed. A lone rank needs none."""
     cores: int | None = None
-    """This rank's own, if the launcher gave it any."""
+    """This counts the rank's own cores, if the launcher gave it any."""
 
 
 def external_place(devices: int | None = None) -> Place | None:
-    """Return None unless a launcher started several ranks. `devices`, if given, must be the ranks on each node."""
+    """Return this process's place if a launcher started several ranks, and otherwise None.
+
+    `devices`, if given, must be the number of ranks on each node.
+    """
     env = os.environ
     if "LOCAL_WORLD_SIZE" in env and "RANK" in env:
         launcher = "torchrun"
-        rank, ranks, local_rank, local_ranks = (int(env[name]) for name in _TORCHRUN_PLACE)
+        rank, ranks, local_rank, local_ranks = (int(env[name]) for name in _TORCHRUN_VARIABLES)
         place = Place(rank, ranks, local_rank, local_ranks, "env://")
     elif "SLURM_STEP_NUM_TASKS" in env:
         launcher, place = "srun", _slurm_place()
@@ -43,6 +48,7 @@ def external_place(devices: int | None = None) -> Place | None:
 
 
 def is_first_process() -> bool:
+    """Return whether this process is rank 0 of a launcher's ranks, or runs alone."""
     place = external_place()
     return place is None or place.rank == 0
 
@@ -61,7 +67,7 @@ def _slurm_place() -> Place:
 
 
 def _first_node() -> str:
-    """The node of rank 0. Where srun itself runs on it, SLURM gives an address that needs no name lookup."""
+    """Return the node of rank 0. Where srun itself runs on it, SLURM gives an address that needs no name lookup."""
     env = os.environ
     step, job = (
         re.sub(r"\[(\d+)[^]]*]", r"\1", env[f"SLURM_{kind}_NODELIST"]).split(",")[0] for kind in ("STEP", "JOB")
@@ -70,5 +76,6 @@ def _first_node() -> str:
 
 
 def job_ids() -> dict[str, str]:
+    """Return the SLURM variables that identify this job, by lower-case name. Outside a job there are none."""
     names = ("JOB_ID", "ARRAY_JOB_ID", "ARRAY_TASK_ID", "RESTART_COUNT", "JOB_NODELIST", "JOB_PARTITION")
     return {name.lower(): os.environ[f"SLURM_{name}"] for name in names if f"SLURM_{name}" in os.environ}

@@ -27,18 +27,22 @@ def _run(*command: str) -> str:
 
 
 def sbatch(script: Path, after: str | None = None) -> str:
-    """Return the job's id. A job that waits for a failed one is cancelled, where by default it would pend for ever."""
+    """Submit a script, to start once job `after` has succeeded, and return the new job's id.
+
+    A job that waits for a failed one is cancelled, where by default it would pend for ever.
+    """
     dependency = [f"--dependency=afterok:{after}", "--kill-on-invalid-dep=yes"] if after else []
     return _run("sbatch", "--parsable", *dependency, str(script)).split(";")[0]
 
 
 def cancel(jobs: Sequence[str]) -> None:
+    """Cancel the given jobs, if there are any."""
     if jobs:
         _run("scancel", *jobs)
 
 
 def state_of(job: str) -> str:
-    """Such as `RUNNING` or `PENDING (Priority)`."""
+    """Return a job's state in the queue, such as `RUNNING` or `PENDING (Priority)`."""
     try:
         state, _, reason = _run("squeue", "--noheader", "--states=all", "--jobs", job, "--format=%T %r").partition(" ")
     except QuorankError as error:
@@ -48,7 +52,10 @@ def state_of(job: str) -> str:
 
 
 def current_job() -> str | None:
-    """In an array, the task alone: the bare id of one task also names the whole array."""
+    """Return the id of the job that this process runs in, or None outside SLURM.
+
+    In an array it names the task alone, since the bare id of one task also names the whole array.
+    """
     if "SLURM_ARRAY_TASK_ID" in os.environ:
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     return os.environ.get("SLURM_JOB_ID")
@@ -77,10 +84,12 @@ def requeue_if_running() -> str | None:
 
 
 def recorded_jobs(folder: Path) -> list[str]:
+    """Return the distinct job ids recorded in `folder`, oldest first."""
     return list(dict.fromkeys((folder / _JOBS).read_text().split())) if (folder / _JOBS).exists() else []
 
 
 def record_job(folder: Path, job: str) -> None:
+    """Append a job id to those recorded in `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / _JOBS).open("a") as file:
         file.write(job + "\n")

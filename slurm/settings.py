@@ -10,14 +10,14 @@ from ..data.errors import QuorankError, suggestion
 from ..data.settings import Section, read_yaml
 
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
-_OURS = re.compile(
+_RESERVED_OPTIONS = re.compile(
     r"--(nodes|ntasks|ntasks-per-node|ntasks-per-gpu|gpus|gpus-per-node|gpus-per-task|time|signal|output|open-mode|wrap)(=|$)"
     r"|--gres=.*gpu"
 )
 
 
 def seconds_in(time: str) -> int:
-    """Read SLURM's M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    """Convert a SLURM time limit to seconds. Its forms are M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
     match = _TIME.fullmatch(time)
     if match is None:
         raise ValueError("write minutes, H:MM:SS or D-HH:MM:SS")
@@ -28,6 +28,8 @@ def seconds_in(time: str) -> int:
 
 
 class Resources(Section):
+    """These settings say what a job asks of the cluster."""
+
     nodes: PositiveInt = 1
     """Nodes of the job."""
     gpus_per_node: NonNegativeInt = 1
@@ -72,26 +74,28 @@ class Resources(Section):
 
     @field_validator("sbatch")
     @classmethod
-    def _long_and_not_ours(cls, options: tuple[str, ...]) -> tuple[str, ...]:
+    def _long_and_not_reserved(cls, options: tuple[str, ...]) -> tuple[str, ...]:
         for option in options:
             if not option.startswith("--"):
                 raise ValueError(f"write {option!r} as one word, in the form --name=value")
-            if _OURS.match(option):
+            if _RESERVED_OPTIONS.match(option):
                 raise ValueError(f"{option} is set by Quorank; ask for tasks and GPUs with --nodes and --gpus-per-node")
         return options
 
     @property
     def tasks_per_node(self) -> int:
+        """Return the number of tasks on each node: one for each GPU, or one on a CPU node."""
         return max(self.gpus_per_node, 1)
 
     def for_adapter(self) -> "Resources | None":
-        """The resources of stage 2, if it is a job of its own."""
+        """Return the resources of stage 2 if it is a job of its own, and otherwise None."""
         own = {n.removeprefix("adapter_"): value for n, value in self if n.startswith("adapter_") and value is not None}
         return self.model_copy(update=own) if own or self.separate_stages else None
 
 
 def read_profile(path: str | Path) -> dict[str, Any]:
+    """Read a cluster profile as values for `Resources`, and refuse an unknown option."""
     profile = {name.replace("-", "_"): value for name, value in read_yaml(Path(path)).items()}
-    for name in profile.keys() - Resources.model_fields.keys():
-        raise QuorankError(f"{path}: there is no option {name}{suggestion(name, Resources.model_fields)}")
+    if unknown := [name for name in profile if name not in Resources.model_fields]:
+        raise QuorankError(f"{path}: there is no option {unknown[0]}{suggestion(unknown[0], Resources.model_fields)}")
     return {name: [v] if name in ("sbatch", "setup") and isinstance(v, str) else v for name, v in profile.items()}

@@ -21,17 +21,21 @@ def _on_signal(number: int, _frame: FrameType | None) -> None:
 
 
 def signals_deferred() -> bool:
+    """Return whether stop signals are being recorded by `deferring_signals` rather than acted on."""
     return signal.getsignal(signal.SIGTERM) is _on_signal
 
 
 def wants_requeue() -> bool:
-    """Ctrl-C is a person's wish to stop."""
+    """Return whether a stop signal other than Ctrl-C arrived. Ctrl-C is a person's wish to stop."""
     return any(number != signal.SIGINT for number in received_signals)
 
 
 @contextmanager
 def deferring_signals() -> Iterator[None]:
-    """Enter before slow imports, so that an early signal is not fatal. May be nested."""
+    """Record stop signals in `received_signals` instead of dying of them. Ctrl-C after one still interrupts.
+
+    Enter it before slow imports, so that an early signal is not fatal. It may be nested.
+    """
     if threading.current_thread() is not threading.main_thread() or signals_deferred():
         yield
         return

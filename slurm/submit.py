@@ -13,9 +13,11 @@ from .settings import Resources
 
 @dataclass(frozen=True)
 class Job:
+    """A job is the text of a script and, once it is queued, its id and log file."""
+
     script: str
     id: str | None = None
-    """None in a dry run."""
+    """The id is None in a dry run."""
     log: Path | None = None
 
 
