@@ -8,7 +8,7 @@ HISTORY = "history.jsonl"
 
 
 def read_history(run: Path) -> list[dict[str, Any]]:
-    """A line that a kill cut short is left out."""
+    """Return the rows of a run's metrics file, oldest first. A line that a kill cut short is left out."""
     path = run / HISTORY
     lines = path.read_text().splitlines(keepends=True) if path.exists() else []
     return [json.loads(line) for line in lines if line.startswith("{") and line.endswith("}\n")]

@@ -11,6 +11,8 @@ from .run import Replay, Run, study_of
 
 
 class Refit:
+    """A refit reads a finished run's settings and schedule, so that a new run can repeat them."""
+
     def __init__(self, folder: str | Path) -> None:
         self.tuned = tuned = Run.open(folder)
         self._base = _base_of(tuned)
@@ -24,6 +26,7 @@ class Refit:
         self.replay: dict[Stage, Replay] = {n: _replay(s) for n, s in self._stages.items() if s.best_step is not None}
 
     def settings(self, given: Settings) -> Settings:
+        """Return the finished run's settings, overridden by those that `given` sets. A new stage length is refused."""
         values = values_of(self.tuned.settings) | {"wandb.name": None}
         values |= {name: value for name, value in values_of(self._base.settings).items() if name.startswith("base.")}
         for name, value in values_of(given, True).items():
@@ -38,7 +41,10 @@ class Refit:
         return settings_from(values | ({} if "adapter" in self.replay else {"adapter.max_epochs": 0}))
 
     def combined_alike(self, layouts: Sequence[FieldLayout], settings: Settings) -> list[FieldLayout]:
-        """What `auto` stands for may have changed since the refitted run was planned."""
+        """Give each layout whose `combine` is `auto` the one that the finished run used.
+
+        What `auto` stands for may have changed since that run was planned.
+        """
         before = {old.name: old.combine for old in self.tuned.manifest.layouts if len(old.tables) > 1}
         return [
             new.model_copy(update={"combine": before.get(new.name, new.combine)})
@@ -49,7 +55,7 @@ class Refit:
 
 
 def _base_of(tuned: Run) -> Run:
-    """A study's winner may be an adapter on another trial's base."""
+    """Return the run that trained the base, since a study's winner may be an adapter on another trial's base."""
     if not study_of(tuned.folder) or tuned.manifest.init is None:
         return tuned
     base = Run.open(tuned.manifest.init)
@@ -59,8 +65,8 @@ def _base_of(tuned: Run) -> Run:
 
 
 def _replay(stage: StageProgress) -> Replay:
-    averaging_step = stage.combined and not stage.ensemble
-    steps = max([(stage.best_step or 0) - averaging_step, *stage.ensemble])
+    averaging_steps = 1 if stage.combined and not stage.ensemble else 0
+    steps = max([(stage.best_step or 0) - averaging_steps, *stage.ensemble])
     return Replay(
         epochs=steps / stage.steps_per_epoch, decays=[step / stage.steps_per_epoch for step in stage.decayed_at]
     )

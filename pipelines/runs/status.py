@@ -12,21 +12,24 @@ from .run import SLURM_FOLDER, Run, RunManifest
 
 @dataclass(frozen=True)
 class Status:
+    """A status says where a run stands, in its training and in the queue."""
+
     state: str
     jobs: dict[str, str]
-    """Queue states by SLURM job id."""
+    """This maps each SLURM job id to its state in the queue."""
     stage: str | None = None
     step: int = 0
-    """Of the stage."""
+    """Steps count from the start of the stage."""
     epoch: float = 0.0
     max_steps: int | None = None
     """Early stopping usually ends the stage sooner."""
     best: dict[str, float] | None = None
-    """Validation GAUC by stage, or a table's AUC or R2."""
+    """This maps each stage to its best validation GAUC, or to a table's AUC or R2."""
     last_checkpoint: str | None = None
 
 
 def status(run: str | Path) -> Status:
+    """Read a run's status from its folder, and ask SLURM about its last four jobs."""
     folder = Path(run)
     jobs = {job: state_of(job) for job in recorded_jobs(folder / SLURM_FOLDER)[-4:]}
     holder = lock_holder(folder)
@@ -34,9 +37,9 @@ def status(run: str | Path) -> Status:
         return Status("starting" if holder else "not started", jobs)
     opened = Run.open(folder)
     progress = opened.progress()
-    state = (
-        "finished" if progress.finished(*opened.settings.stages) else f"running as {holder}" if holder else "stopped"
-    )
+    state = f"running as {holder}" if holder else "stopped"
+    if progress.finished(*opened.settings.stages):
+        state = "finished"
     # The metrics file is ahead of the last checkpoint.
     latest = (read_history(opened.folder) or [{"stage": opened.settings.stages[0], "step": 0, "epoch": 0.0}])[-1]
     saved = progress.stages.get(latest["stage"])

@@ -14,6 +14,7 @@ from .processes import begin_as_child, exit_now
 
 
 def main(folder: Path, rank: int, ranks: int) -> None:
+    """Run the job pickled in `folder` as one rank, write its result or error there, and exit."""
     function, arguments, trainer, defers = pickle.loads((folder / "job").read_bytes())
     with deferring_signals() if defers else nullcontext():
         begin_as_child()

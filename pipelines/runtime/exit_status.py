@@ -12,6 +12,7 @@ _WRONG_PATH = (PermissionError, FileNotFoundError, FileExistsError, NotADirector
 
 
 def status_of(work: Callable[[], int | None]) -> int:
+    """Run `work` and return the process's exit status. An expected failure is printed without a traceback."""
     try:
         return work() or 0
     except (QuorankError, TrainingFailed, Interrupted, OSError) as error:

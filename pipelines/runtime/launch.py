@@ -20,7 +20,7 @@ MAX_LOCAL_RANKS = 256
 
 
 def check_devices(devices: int | None) -> Place | None:
-    """Return this process's place if a launcher has already started the ranks."""
+    """Check --devices, and return this process's place if a launcher has already started the ranks."""
     if devices is not None and not 1 <= devices <= MAX_LOCAL_RANKS:
         raise QuorankError(f"--devices is {devices}; it must be from 1 to {MAX_LOCAL_RANKS}")
     return external_place(devices)
@@ -38,14 +38,13 @@ def launch(function: str, arguments: tuple[Any, ...], devices: int | None, train
         import torch
 
         devices = max(torch.cuda.device_count(), 1) if trainer.accelerator != "cpu" else 1
-    return (
-        call_as(Place(), function, arguments, trainer)
-        if devices == 1
-        else _spawn(devices, function, arguments, trainer)
-    )
+    if devices == 1:
+        return call_as(Place(), function, arguments, trainer)
+    return _spawn(devices, function, arguments, trainer)
 
 
 def call_as(place: Place, function: str, arguments: tuple[Any, ...], trainer: TrainerSettings) -> Any:
+    """Join the process group at `place`, and call `module:function` with the `World` and `arguments`."""
     from .world import joined
 
     work = pkgutil.resolve_name(function)
@@ -71,7 +70,7 @@ def _spawn(ranks: int, function: str, arguments: tuple[Any, ...], trainer: Train
 
 
 def _outcome(folder: Path, codes: list[int | None]) -> Any:
-    """The first failure is the cause; those of other ranks follow from it."""
+    """Return rank 0's result, or raise the first failure, from which those of other ranks follow."""
     for rank, code in enumerate(codes):
         if code is not None and code < 0:
             hint = ", perhaps for want of memory" if code == -signal.SIGKILL else ""

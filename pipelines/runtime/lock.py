@@ -15,9 +15,9 @@ from ...slurm.jobs import current_job
 LOCK = ".lock"
 
 
-def _try_lock(file: TextIO, kind: int) -> bool:
+def _try_lock(file: TextIO, mode: int) -> bool:
     try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     except OSError as error:
@@ -26,6 +26,7 @@ def _try_lock(file: TextIO, kind: int) -> bool:
 
 
 def lock_holder(folder: Path) -> str | None:
+    """Describe the process that holds a folder's lock, or return None if it is free."""
     if not (folder / LOCK).is_file():
         return None
     with (folder / LOCK).open() as file:
@@ -34,6 +35,7 @@ def lock_holder(folder: Path) -> str | None:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
+    """Create a folder and hold its lock. If another process keeps it for a second, raise an error that names it."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / LOCK).open("a") as file:
         # `status` may hold it for an instant.
@@ -51,7 +53,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def file_lock(path: Path, wait: bool = True) -> Iterator[bool]:
-    """Lock a file. Unless we `wait`, yield False at once if another holds it."""
+    """Lock a file and yield True. Without `wait`, yield False at once if another process holds it."""
     with path.open("a") as file:
         if wait:
             fcntl.flock(file, fcntl.LOCK_EX)

@@ -13,10 +13,10 @@ from ...slurm.signals import STOP_SIGNALS
 
 
 def start_child(
-    stack: ExitStack, module: str, words: Sequence[object], env: Mapping[str, str]
+    stack: ExitStack, module: str, arguments: Sequence[object], env: Mapping[str, str]
 ) -> subprocess.Popen[bytes]:
-    """`stack` kills it on leaving."""
-    command = [sys.executable, "-P", "-m", module, *map(str, words)]
+    """Start `python -m module` with the given arguments. `stack` kills the child when it closes."""
+    command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
     env = {"TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **env}
     # It inherits the blocked signals, and so survives one that comes before its handler is in place.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -29,7 +29,10 @@ def start_child(
 
 
 def begin_as_child() -> None:
-    """Call once any signal handlers are in place."""
+    """Make this process exit when its parent does, and unblock stop signals.
+
+    Call it once any signal handlers are in place.
+    """
 
     def die_with_parent() -> None:
         os.read(sys.stdin.fileno(), 1)
@@ -40,7 +43,7 @@ def begin_as_child() -> None:
 
 
 def exit_now(status: int) -> NoReturn:
-    """Skip the interpreter's teardown, which is slow with torch loaded and may wait for a dead peer."""
+    """Exit without the interpreter's teardown, which is slow with torch loaded and may wait for a dead peer."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)

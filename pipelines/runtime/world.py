@@ -26,34 +26,39 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 @dataclass(frozen=True)
 class World:
+    """A world is one rank's view of its job. Every rank must call `gather`, `total` and their like together."""
+
     place: Place
     device: torch.device
     timeout: timedelta
     control: Any
-    """A gloo group, so that agreeing on a flag never waits for a GPU."""
+    """This is a gloo group, so that agreeing on a flag never waits for a GPU."""
 
     @property
     def rank(self) -> int:
+        """Return this process's rank in the whole job."""
         return self.place.rank
 
     @property
     def ranks(self) -> int:
+        """Return the number of ranks in the whole job."""
         return self.place.ranks
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Return every rank's value, in rank order, on every rank."""
         values: list[Any] = [value] * self.ranks
         if self.ranks > 1:
             dist.all_gather_object(values, value, group=self.control)
         return values
 
     def gather_numbers(self, *numbers: float) -> torch.Tensor:
-        """[ranks, numbers] in float64, on every rank."""
+        """Return every rank's numbers as [ranks, numbers] in float64, on every rank."""
         gathered = torch.zeros(self.ranks, len(numbers), dtype=torch.float64)
         gathered[self.rank] = torch.tensor(numbers, dtype=torch.float64)
         return self.total(gathered)
 
     def total(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the sum of a tensor over the ranks, on the CPU of every rank."""
         tensor = tensor.to("cpu", copy=True)
         if self.ranks > 1:
             dist.all_reduce(tensor, group=self.control)
@@ -61,7 +66,7 @@ class World:
 
     @contextmanager
     def scratch(self, parent: Path, prefix: str) -> Iterator[Path]:
-        """A temporary folder that all ranks share. Rank 0 makes and removes it."""
+        """Yield a temporary folder that all ranks share. Rank 0 makes and removes it."""
         folder = Path(self.gather(tempfile.mkdtemp(prefix=prefix, dir=parent) if self.rank == 0 else "")[0])
         try:
             yield folder
@@ -70,6 +75,7 @@ class World:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def say(self, message: str) -> None:
+        """Print a message to stderr on rank 0, without breaking a progress bar."""
         if self.rank == 0:
             tqdm.write(message, file=sys.stderr)
 

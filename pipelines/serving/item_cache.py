@@ -13,7 +13,7 @@ _BYTES = 256 << 20
 
 
 class ItemCache:
-    """Takes memory only as it fills, and starts over when it is full. Threads may share it."""
+    """This cache of item vectors takes memory only as it fills, and starts over when full. Threads may share it."""
 
     def __init__(self, compose: Callable[[np.ndarray], Tensor], items: int, dim: int, device: torch.device) -> None:
         self._compose, self._lock = compose, threading.Lock()

@@ -35,7 +35,10 @@ class _StartedRanks(LightningEnvironment):
 
 
 class TorchRecStrategy(DDPStrategy):
-    """The stock strategy would move the model, and send rank 0's shards to every rank."""
+    """This strategy wraps only the dense part of a model in DDP.
+
+    The stock one would move the model, and send rank 0's shards to every rank.
+    """
 
     def __init__(self, world: World) -> None:
         super().__init__(cluster_environment=_StartedRanks(world))

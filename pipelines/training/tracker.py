@@ -74,7 +74,10 @@ def _logged_in() -> bool:
 
 
 class Tracker:
-    """W&B runs on a thread of its own, so that neither an error nor a hang in it reaches training."""
+    """A tracker writes metrics to the run's history file and to W&B.
+
+    W&B runs on a thread of its own, so that neither an error nor a hang in it reaches training.
+    """
 
     def __init__(self, run: Run, resumed_at: int) -> None:
         self._history = run.folder / HISTORY
@@ -96,8 +99,8 @@ class Tracker:
                 except Exception:
                     remote = _restart_wandb(run)
                     # The call before may have been on its way when the service ended.
-                    for again in filter(None, [previous, call]):
-                        again(remote)
+                    for retry in filter(None, [previous, call]):
+                        retry(remote)
                 previous = call
         except Exception as error:
             print(f"W&B failed ({error!r}). Training goes on, with its metrics in {self._history}", file=sys.stderr)
@@ -107,6 +110,7 @@ class Tracker:
             self._calls.put(call)
 
     def log(self, step: int, stage: str, values: dict[str, float]) -> None:
+        """Append one step's metrics to the history file, and queue them for W&B with any waiting tables."""
         with self._history.open("a") as file:
             file.write(json.dumps({"step": step, "stage": stage, **values}) + "\n")
         tables, self._tables = self._tables, {}
@@ -120,7 +124,7 @@ class Tracker:
         self._send(call)
 
     def log_table(self, name: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-        """It goes with the next metrics, since a row of its own would break the step axis."""
+        """Keep a table to send with the next metrics, since a row of its own would break the step axis."""
         self._tables[name] = list(columns), [list(row) for row in rows]
 
     def log_best(self, stage: str, checkpoint: Path) -> None:
@@ -138,6 +142,7 @@ class Tracker:
         self._send(call)
 
     def finish(self, exit_code: int) -> None:
+        """End the W&B run, and wait a limited time for the queued calls to be sent."""
         self._send(lambda remote: remote.finish(exit_code))
         self._send(None)
         if self._thread.is_alive():

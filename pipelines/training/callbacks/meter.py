@@ -12,15 +12,16 @@ from ..feed import Step
 
 
 class Meter(pl.Callback):
-    """Adds up on the device, so that a step never waits for it."""
+    """A meter adds up losses and timings. The loss stays on the device, so that a step never waits for it."""
 
     def __init__(self, world: World) -> None:
         self._world = world
         self.saving_seconds = 0.0
-        """That this process has stood still for checkpoints."""
+        """This process has stood still for checkpoints for this long."""
         self.restart()
 
     def restart(self) -> None:
+        """Reset the sums, and start timing a new interval."""
         self._loss = torch.zeros((), device=self._world.device)
         self._steps = self._requests = self._fallbacks = 0
         self._waited, self._since = 0.0, time.perf_counter()
@@ -35,10 +36,11 @@ class Meter(pl.Callback):
         self._waited += batch.waited
 
     def is_finite(self) -> bool:
+        """Return whether this rank's losses since the last restart are finite."""
         return bool(self._loss.isfinite())
 
     def read(self) -> dict[str, float]:
-        """Collective."""
+        """Return the loss and speed since the last restart, and peak memory. Every rank must call this."""
         on_gpu = self._world.device.type == "cuda"
         memory = (
             torch.cuda.max_memory_allocated() if on_gpu else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -10,6 +10,8 @@ _SKIPPED, _TRACED = 5, 10
 
 
 class Profiler(pl.Callback):
+    """This callback writes a Chrome trace of a few steps to `path`, after a short warm-up."""
+
     def __init__(self, path: Path) -> None:
         def write(profile: torch.profiler.profile) -> None:
             path.parent.mkdir(exist_ok=True)

@@ -9,6 +9,8 @@ from ..module import StageModule
 
 
 class EpochBar(pl.Callback):
+    """This callback shows the current epoch's progress when stderr is a terminal."""
+
     def __init__(self, module: StageModule) -> None:
         self._module = module
         self._bar = tqdm(
