@@ -8,7 +8,7 @@ from quorank.modules.settings import ModelSettings
 
 
 class DecayedMean(Encoder):
-    """A mean of the history that fades with age, at a learned rate."""
+    """This encoder takes a mean of the history that fades with age, at a learned rate."""
 
     def __init__(self, settings: ModelSettings, max_history: int) -> None:
         super().__init__(settings, max_history)

@@ -10,6 +10,8 @@ ITEMS, DIM = 10_000, 16
 
 
 class TwoTower(nn.Module):
+    """This model scores a candidate by its weighted dot product with the mean of the history."""
+
     def __init__(self) -> None:
         super().__init__()
         self.history = QREmbeddingBag(ITEMS, DIM, compression=8)
@@ -19,14 +21,15 @@ class TwoTower(nn.Module):
         self.adapter = Adapter(DIM, {"weight": (DIM,)})
 
     def forward(self, history: Tensor, offsets: Tensor, candidates: Tensor, adapt: bool) -> Tensor:
+        """Score [B, C] candidates, given the flat ids of the histories and the [B] offsets where they start."""
         user, weight = self.history(history, offsets)[:, None], self.weight
-        distinct, places = candidates.unique(return_inverse=True)
+        distinct, indices = candidates.unique(return_inverse=True)
         items = self.items(distinct)
         if adapt:
-            adaptation = self.adapter(items, places, torch.ones_like(places, dtype=torch.bool))
+            adaptation = self.adapter(items, indices, torch.ones_like(indices, dtype=torch.bool))
             user = adaptation.modulate(user, torch.arange(len(user)))
             weight = weight * (1 + adaptation.patches["weight"][:, None])
-        return (user * weight * items[places]).sum(2)
+        return (user * weight * items[indices]).sum(2)
 
 
 def main() -> list[float]:
@@ -39,7 +42,8 @@ def main() -> list[float]:
         optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.005)
         for step in range(21):
             loss = -model(*batch, adapt).log_softmax(1)[:, 0].mean()
-            losses += [loss.item()] * (step % 20 == 0)
+            if step in (0, 20):
+                losses.append(loss.item())
             if step < 20:
                 optimizer.zero_grad()
                 loss.backward()

@@ -29,6 +29,8 @@ def to_rows(ids: Tensor) -> KeyedJaggedTensor:
 
 
 class Scorer(nn.Module):
+    """This model scores each candidate against one learned query, which the adapter changes for each request."""
+
     def __init__(self) -> None:
         super().__init__()
         configs = [
@@ -40,15 +42,17 @@ class Scorer(nn.Module):
         self.adapter = Adapter(DIM, {"query": (DIM,)})
 
     def forward(self, rows: KeyedJaggedTensor) -> Tensor:
+        """Map the table rows of each request's candidates to [requests, CANDIDATES] scores."""
         looked_up = self.tables(rows)
         items = self.composer([looked_up[name].values() for name in NAMES])
-        places = torch.arange(len(items)).view(-1, CANDIDATES)
-        adaptation = self.adapter(items, places, places >= 0)
-        query = self.query.expand(len(places), 1, DIM) * (1 + adaptation.patches["query"][:, None])
-        return (adaptation.modulate(query, torch.arange(len(places))) * items[places]).sum(2)
+        indices = torch.arange(len(items)).view(-1, CANDIDATES)
+        adaptation = self.adapter(items, indices, indices >= 0)
+        query = self.query.expand(len(indices), 1, DIM) * (1 + adaptation.patches["query"][:, None])
+        return (adaptation.modulate(query, torch.arange(len(indices))) * items[indices]).sum(2)
 
 
 def main() -> None:
+    """Train on one random batch for each rank, with the tables sharded by rows, and print the first and last loss."""
     dist.init_process_group("gloo")
     torch.manual_seed(dist.get_rank())
     scorer, sharder = Scorer(), EmbeddingCollectionSharder(fused_params={"learning_rate": 1.0})
