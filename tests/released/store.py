@@ -27,8 +27,8 @@ ADAPTER = "--adapter.dim 4 --adapter.slots 2 --adapter.learning_rate 0.02 --adap
 LOG = f"{QUIET} {ADAPTER} --model.dim 8 --model.hidden 8 --model.head_hidden 4 --data.max_history 6"
 LOG += " --embedding.threshold 20 --embedding.own_events 30 --base.max_epochs 2"
 TABLE = f"{QUIET} --table.dim 8 --table.hidden 8 --embedding.threshold 20 --base.max_epochs 2"
-SHORT_BASE = "--base.max_steps 2"
-"""Leaves the adapter something to gain, so that the exports have one."""
+JOINT = "--adapter.schedule joint"
+"""Makes sure that the exports have an adapter."""
 FEATURES = """
 features:
 - {column: price, buckets: 4}
@@ -126,8 +126,8 @@ def store():
             f"events-data {LOG} --model.encoder shan --model.head mlp --model.loss bce --adapter.max_epochs 0",
             "lists",
         ),
-        "log": (f"log-data {LOG} {SHARDED} {SHORT_BASE}", "lists"),
-        "table": (f"table-data {TABLE} {ADAPTER} {SHARDED} {SHORT_BASE}", "rows"),
+        "log": (f"log-data {LOG} {SHARDED} {JOINT}", "lists"),
+        "table": (f"table-data {TABLE} {ADAPTER} {SHARDED} {JOINT}", "rows"),
         "numeric": (f"numeric-data {TABLE} --table.model linear --table.numbers both", "rows"),
     }
     metrics = {}
@@ -138,7 +138,7 @@ def store():
         metrics[name] = json.loads(quorank(f"evaluate {name}-run --json"))["systems"]
     Path("metrics.json").write_text(json.dumps(metrics))
 
-    longer = "--base.batch_size 8 --base.max_steps 40"
+    longer = "--adapter.schedule frozen --base.batch_size 8 --base.max_steps 40"
     for name in ("log", "table"):
         assert "adapted" in metrics[name]
         stop(f"train {runs[name][0]} {longer} --out {name}-stopped", f"{name}-stopped/history.jsonl")
