@@ -17,9 +17,9 @@ from typing import Any
 from matplotlib.figure import Figure
 from pages import DOCS, rewrite, table
 
-from quorank.data.prepare.log.preparation import prepare
+from quorank.data.prepare.prepare import prepare
 from quorank.data.prepare.settings import PrepareSettings
-from quorank.modules.settings import ENCODERS
+from quorank.modules.registry import ENCODERS
 from quorank.pipelines.evaluation.evaluate import evaluate
 from quorank.pipelines.evaluation.results import Evaluation, Scores
 from quorank.pipelines.runs.run import Run

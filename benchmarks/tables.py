@@ -21,7 +21,7 @@ from pages import rewrite, table
 from quorank.data.dataset import Dataset
 from quorank.data.features.search.linear import FoldModel
 from quorank.data.features.search.sample import Sample
-from quorank.data.prepare.log.preparation import prepare
+from quorank.data.prepare.prepare import prepare
 from quorank.data.prepare.settings import PrepareSettings
 from quorank.data.synthetic import write_synthetic_table
 from quorank.data.transforms import Transform
@@ -103,7 +103,7 @@ def _clicks(bench: Bench, rows: int) -> Path:
 
 def _against_refitting(bench: Bench, name: str) -> Row:
     sample = Sample(Dataset(_prepared(bench, bench.logs / name / "train.parquet")), 10**6, 0)
-    own, rows = sample.schema.column_features, len(sample.labels)
+    own, rows = sample.schema.column_transforms, len(sample.labels)
     model = FoldModel(sample.labels, sample.folds, True, list(map(sample.keep, own)), 3.0).refitted(30)
     crosses = [Transform(cross=(own[0], other)) for other in own[1:]]
     rates = bench.rates(

@@ -19,7 +19,7 @@ import numpy as np
 import optuna
 from pages import rewrite, table
 
-from quorank.data.prepare.log.preparation import prepare
+from quorank.data.prepare.prepare import prepare
 from quorank.data.prepare.settings import PrepareSettings
 from quorank.pipelines.evaluation.evaluate import evaluate
 from quorank.pipelines.features import find_features

@@ -1,54 +1,79 @@
-"""Requests as tensors, in the shape that the model computes on. T is targets, C candidates and U distinct items."""
+"""Requests as tensors, in the shape that the model computes on.
+
+T is requests, C the most candidates of one, R all their candidates together, U distinct items and E events.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .schema import Scope
+
 
 class Lookup(NamedTuple):
+    """What a batch reads from one embedding table."""
+
     rows: Tensor
-    """The distinct rows to read from one table."""
+    """The distinct rows to read."""
     inverse: Tensor
-    """For each id of the field, its place in `rows`."""
+    """For each id of the field, its index in `rows`."""
 
 
 class Bucket(NamedTuple):
     """S sequences of similar length, padded on the right to L."""
 
     items: Tensor
-    """[S, L] places among the distinct items."""
+    """[S, L] indices among the U items."""
     lengths: Tensor
     targets: Tensor
-    """[S] a target of each sequence: its only one unless sequences are shared."""
+    """[S] a request of each sequence, which is its only one unless sequences are shared."""
+    events: Tensor | None = None
+    """[S, L] indices among the E events, if events have features."""
+
+
+class CandidateRows(NamedTuple):
+    """The R candidates in a row, request after request, for inputs that differ between requests."""
+
+    indices: Tensor
+    """[T, C] each candidate's index among the R."""
+    requests: Tensor
+    """[R] indices among the T requests."""
+    items: Tensor
+    """[R] indices among the U items."""
 
 
 class Batch(NamedTuple):
+    """All that a model needs to score and learn from some requests."""
+
     lookups: dict[str, Lookup]
-    """By table. An item field has ids for each of the U items, and other fields for each of the T targets."""
+    """By table. A field has ids for each of the U items, T requests, E events or R candidates, as its scope says."""
     bags: dict[str, Tensor]
-    """By multi-valued field, the offset at which each item's or target's ids start."""
+    """By multi-valued field, the offset at which the ids of each of those start."""
+    numbers: dict[Scope, Tensor]
+    """By scope, a matrix with the numbers of its features."""
     items: Tensor
     """[U] their vocabulary indices."""
     buckets: list[Bucket]
     shared: bool
-    """Whether a sequence serves many targets, so that the encoder must give a state for every position."""
+    """Whether a sequence serves many requests, so that the encoder must give a state for every position."""
     readout: Tensor
-    """[T] each target's place among the buckets' states, flattened. One past the last stands for no history."""
+    """[T] each request's index among the buckets' states, flattened. One past the last stands for no history."""
     candidates: Tensor
-    """[T, C] places among the distinct items."""
+    """[T, C] indices among the U items."""
     mask: Tensor
     labels: Tensor
-    numbers: Tensor | None = None
-    """[U, N] of a wide table, whose rows are the items."""
+    rows: CandidateRows | None = None
     rarity: dict[str, Tensor] | None = None
-    """By field of a wide table, in training: 1 over the number of training rows of each id."""
+    """By packed field, in training: 1 over the number of training rows of each id."""
 
     def map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
+        """Apply a function, such as a move to a device, to every tensor."""
         return map_tensors(self, move)
 
 
 def map_tensors(value: Any, move: Callable[[Tensor], Tensor]) -> Any:
+    """Apply a function to every tensor within named tuples, lists and dictionaries."""
     match value:
         case Tensor():
             return move(value)

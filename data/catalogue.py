@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from .io.cells import Cells
 from .jagged import Jagged
-from .schema import Field
+from .requests import NUMBERS, Values
+from .schema import Feature
 from .vocabulary import Vocabulary
 
 FOLDER = "catalogue"
@@ -19,25 +19,40 @@ def mapped(path: Path) -> np.ndarray:
 
 
 class Catalogue:
-    def __init__(self, parent: Path, fields: Sequence[Field]) -> None:
+    """A folder of arrays and id maps, each opened when it is first needed."""
+
+    def __init__(self, parent: Path, features: Sequence[Feature]) -> None:
         self.folder = parent / FOLDER
-        self.fields = {field.name: field for field in fields}
+        self.features = {feature.name: feature for feature in features}
         self._arrays: dict[str, np.ndarray] = {}
         self._vocabularies: dict[str, Vocabulary] = {}
 
-    def add(self, field: Field, counts: np.ndarray, vocabulary: Vocabulary | None, cells: Jagged | None = None) -> None:
-        self.folder.mkdir(exist_ok=True)
-        trained = int(np.count_nonzero(counts[1:]))
-        self.fields[field.name] = field.model_copy(update={"size": len(counts), "trained": trained})
-        np.save(self.folder / f"{field.name}.counts.npy", counts.astype(np.int64))
+    def add(
+        self, feature: Feature, counts: np.ndarray, vocabulary: Vocabulary | None, shown: np.ndarray | None = None
+    ) -> None:
+        """Store a feature's training counts and id map."""
+        self.features[feature.name] = feature.model_copy(update={"size": len(counts)})
+        if shown is not None:
+            self.save(f"{feature.name}.shown", shown.astype(np.int64))
+        self.save(f"{feature.name}.counts", counts.astype(np.int64))
         if vocabulary is not None:
-            vocabulary.write(self.folder / f"{field.name}.parquet")
-        if cells is not None:
-            np.save(self.folder / f"{field.name}.values.npy", cells.values.astype(np.int32))
-            if field.kind == "multi":
-                np.save(self.folder / f"{field.name}.offsets.npy", cells.offsets)
+            vocabulary.write(self.folder / f"{feature.name}.parquet")
 
-    def _array(self, name: str) -> np.ndarray:
+    def add_attribute(self, feature: Feature, cells: Jagged, numbers: np.ndarray | None) -> None:
+        """Store a feature's indices and numbers for every item, or for every user."""
+        self.save(f"{feature.name}.values", cells.values.astype(np.int32))
+        if feature.multi:
+            self.save(f"{feature.name}.offsets", cells.offsets)
+        if numbers is not None:
+            self.save(f"{feature.name}.numbers", numbers)
+
+    def save(self, name: str, array: np.ndarray) -> None:
+        """Store an array. Its name begins with its field's, by which an export knows what to copy."""
+        self.folder.mkdir(exist_ok=True)
+        np.save(self.folder / f"{name}.npy", array)
+
+    def array(self, name: str) -> np.ndarray:
+        """Return a stored array."""
         if name not in self._arrays:
             self._arrays[name] = mapped(self.folder / f"{name}.npy")
         return self._arrays[name]
@@ -45,27 +60,36 @@ class Catalogue:
     def open_all(self) -> None:
         """Hold on to every file now, so that replacing the folder later cannot mix two models."""
         for path in self.folder.iterdir():
-            (self._array if path.suffix == ".npy" else self.vocabulary)(path.stem)
+            (self.array if path.suffix == ".npy" else self.vocabulary)(path.stem)
 
-    def counts(self, name: str) -> np.ndarray:
-        """Training events for each index of a field."""
-        return self._array(f"{name}.counts")
+    def counts(self, field: str, shown: bool = False) -> np.ndarray:
+        """Return the training events of each index of a field, or how often it was `shown` in training requests.
+
+        A model that learns from logged requests must go by the latter, since a request's positives are events too.
+        """
+        if shown and (f"{field}.shown" in self._arrays or (self.folder / f"{field}.shown.npy").exists()):
+            return self.array(f"{field}.shown")
+        return self.array(f"{field}.counts")
 
     def vocabulary(self, name: str) -> Vocabulary:
+        """Return a feature's id map."""
         if name not in self._vocabularies:
             self._vocabularies[name] = Vocabulary.read(self.folder / f"{name}.parquet")
         return self._vocabularies[name]
 
-    def encode(self, name: str, column: Cells) -> Jagged:
-        field = self.fields[name]
-        return field.encode(column, None if field.kind == "numeric" else self.vocabulary(name))
-
     def cells(self, name: str, owners: np.ndarray) -> Jagged:
-        """The values of an item or user field for the given item or user indices."""
-        field = self.fields[name]
-        if field.kind == "id":
+        """Return the indices that an item's or user's feature has for the given items or users."""
+        feature = self.features[name]
+        if feature.kind == "id":
             return Jagged.singles(owners)
-        values = self._array(f"{name}.values")
-        if field.kind == "multi":
-            return Jagged(values, self._array(f"{name}.offsets")).take(owners)
+        values = self.array(f"{name}.values")
+        if feature.multi:
+            return Jagged(values, self.array(f"{name}.offsets")).take(owners)
         return Jagged.singles(values[owners])
+
+    def values(self, features: Sequence[Feature], owners: np.ndarray) -> Values:
+        """Return the indices and numbers of several such features."""
+        values: Values = {feature.name: self.cells(feature.name, owners) for feature in features}
+        if numbers := [self.array(f"{feature.name}.numbers")[owners] for feature in features if feature.numbers]:
+            values[NUMBERS] = np.hstack(numbers)
+        return values

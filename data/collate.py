@@ -1,19 +1,21 @@
 """From requests to a batch: each distinct id once, split into table rows, and sequences bucketed by length."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from .assignment import RowMap
-from .batch import Batch, Bucket, Lookup
+from .batch import Batch, Bucket, CandidateRows, Lookup
 from .catalogue import Catalogue
 from .hashing import distinct, key_of, uniforms
 from .jagged import Jagged
-from .loading.sampler import PADDING
-from .requests import Requests
-from .schema import ITEM, POPULARITY, USER
+from .requests import NUMBERS, PADDING, Requests, Values
+from .schema import ITEM, Feature, Scope
 from .vocabulary import UNKNOWN
 
 _MAX_BUCKETS = 4
@@ -23,72 +25,123 @@ _PASS_COST, _STEP_COST = 1024, 16
 
 @dataclass(frozen=True)
 class IdDropout:
-    """Training hides some of what it knows, so that the fallbacks learn. No choice depends on the rank."""
+    """Training replaces some ids and histories by the unknown, so that the fallbacks learn. Ranks all choose alike."""
 
     key: int
     rare: float
     history: float
+    shown: bool = False
+    """Whether an id is rare by how often it was shown, and not by its events."""
 
-    def hides(self, indices: np.ndarray, counts: np.ndarray, *field: str) -> np.ndarray:
-        """An id with n training events is hidden with probability rare / (rare + n)."""
-        chance = uniforms(key_of(self.key, *field), indices.astype(np.int64).ravel()).reshape(indices.shape)
+    def drops(self, indices: np.ndarray, counts: np.ndarray, field: str) -> np.ndarray:
+        """Choose the ids to drop. One with n training events goes with probability rare / (rare + n)."""
+        chance = uniforms(key_of(self.key, field), indices.astype(np.int64).ravel()).reshape(indices.shape)
         return chance * (self.rare + counts.take(indices)) < self.rare
 
+    def users_and_ends(self, requests: Requests) -> tuple[np.ndarray, np.ndarray]:
+        """Return the requests' users and history lengths, with a few of each dropped."""
+        key, users = key_of(self.key, "history"), requests.user.astype(np.int64)
+        end = np.where(uniforms(key, (users << 32) + requests.past_events) < self.history, 0, requests.end)
+        return np.where(uniforms(key, users) < self.history, UNKNOWN, requests.user), end
 
-@dataclass(frozen=True)
+
+class Field(NamedTuple):
+    """One feature, or several packed ones, whose ids are looked up in the same embedding tables."""
+
+    name: str
+    features: Sequence[Feature]
+    columns: Sequence[int]
+    """Where packed features are in their matrix."""
+    row_map: RowMap
+
+
+class Embeddable(NamedTuple):
+    """The parts of a batch that become vectors. `Batch` describes each."""
+
+    lookups: dict[str, Lookup]
+    bags: dict[str, Tensor]
+    numbers: dict[Scope, Tensor]
+    rarity: dict[str, Tensor]
+
+
 class Collator:
-    catalogue: Catalogue
-    row_maps: dict[str, RowMap]
-    """By field. Other fields of the catalogue are not used."""
+    """Makes batches for a model that has the given fields."""
 
-    def __call__(self, requests: Requests, shared: bool = False, hiding: IdDropout | None = None) -> Batch:
-        mask = requests.candidates != PADDING
-        events = requests.sequences.values
-        mentioned = np.concatenate([[UNKNOWN], events, np.maximum(requests.candidates, UNKNOWN).ravel()])
-        items, places = distinct(mentioned, self.catalogue.fields[ITEM].size)
-        sequences = Jagged(places[1 : 1 + len(events)], requests.sequences.offsets)
+    def __init__(self, catalogue: Catalogue, fields: Sequence[Field], candidate_rows: bool) -> None:
+        self.catalogue, self.fields, self._candidate_rows = catalogue, fields, candidate_rows
+        self._features: dict[Scope, list[Feature]] = {}
+        for field in fields:
+            self._features.setdefault(field.features[0].scope, []).extend(field.features)
 
-        users, end = requests.user, requests.end
-        if hiding is not None and hiding.history:
-            key, identity = key_of(hiding.key, "history"), users.astype(np.int64)
-            end = np.where(uniforms(key, (identity << 32) + requests.past_events) < hiding.history, 0, end)
-            users = np.where(uniforms(key, identity) < hiding.history, UNKNOWN, users)
-
-        lookups, bags = self.lookups({ITEM: items, USER: users}, requests.context, hiding)
-        buckets, readout = _bucket(sequences, requests.sequence, end, shared)
+    def __call__(
+        self, requests: Requests, shared: bool = False, dropout: IdDropout | None = None, look_up_items: bool = True
+    ) -> Batch:
+        """Collate requests. A caller that has the items' vectors already can leave their lookups out."""
+        mask, users, values = requests.candidates != PADDING, requests.user, dict(requests.features)
+        items, candidates = np.zeros(1, np.int64), np.zeros(mask.shape, np.int64)
+        buckets, readout = [], np.zeros(len(requests), np.int64)
+        if "item" in self._features:
+            events, end = requests.sequences.values, requests.end
+            mentioned = np.concatenate([[UNKNOWN], events, np.maximum(requests.candidates, UNKNOWN).ravel()])
+            items, indices = distinct(mentioned, self.catalogue.features[ITEM].size)
+            candidates = indices[1 + len(events) :].reshape(mask.shape)
+            if dropout is not None and dropout.history:
+                users, end = dropout.users_and_ends(requests)
+            sequences = Jagged(indices[1 : 1 + len(events)], requests.sequences.offsets)
+            buckets, readout = _bucket(sequences, requests.sequence, end, shared, "event" in self._features)
+            if look_up_items:
+                values["item"] = self.catalogue.values(self._features["item"], items)
+        if "user" in self._features:
+            values["user"] = self.catalogue.values(self._features["user"], users)
+        lookups, bags, numbers, rarity = self._embeddable(values, dropout)
         return Batch(
             lookups=lookups,
             bags=bags,
+            numbers=numbers,
             items=torch.from_numpy(items),
             buckets=buckets,
             shared=shared,
             readout=torch.from_numpy(readout),
-            candidates=torch.from_numpy(places[1 + len(events) :].reshape(mask.shape)),
+            candidates=torch.from_numpy(candidates),
             mask=torch.from_numpy(mask),
-            labels=torch.from_numpy(requests.labels.astype(np.float32)),
+            labels=torch.from_numpy(requests.labels),
+            rows=_candidate_rows(mask, candidates) if self._candidate_rows else None,
+            rarity=rarity,
         )
 
-    def _hide(self, name: str, indices: np.ndarray, hiding: IdDropout | None) -> np.ndarray:
-        if hiding is None or not hiding.rare:
-            return indices
-        return np.where(hiding.hides(indices, self.catalogue.counts(name), name), UNKNOWN, indices)
+    def of_items(self, items: np.ndarray) -> Embeddable:
+        """Collate only what the vectors of these items are made of."""
+        return self._embeddable({"item": self.catalogue.values(self._features["item"], items)}, None)
 
-    def lookups(
-        self, owners: dict[str, np.ndarray], context: dict[str, Jagged], hiding: IdDropout | None = None
-    ) -> tuple[dict[str, Lookup], dict[str, torch.Tensor]]:
-        lookups, bags = {}, {}
-        for name, row_map in self.row_maps.items():
-            field = self.catalogue.fields[ITEM if name == POPULARITY else name]
-            if field.owner != "context":
-                cells = self.catalogue.cells(field.name, owners[field.owner])
-            else:  # The events beside logged requests have no context.
-                cells = context[name] if name in context else Jagged.singles(np.full(len(owners[USER]), UNKNOWN))
-            if field.kind == "multi":
-                bags[name] = torch.from_numpy(cells.offsets[:-1])
-            for table, rows in row_map.rows(self._hide(field.name, cells.values, hiding)).items():
+    def _embeddable(self, values: Mapping[Scope, Values], dropout: IdDropout | None) -> Embeddable:
+        result = Embeddable({}, {}, {}, {})
+        for name, features, columns, row_map in self.fields:
+            feature = features[0]
+            if feature.scope not in values:
+                continue
+            cells = values[feature.scope][feature.key]
+            ids = cells.values[:, None] if isinstance(cells, Jagged) else cells.take(columns, 1)
+            if feature.multi:
+                result.bags[name] = torch.from_numpy(cells.offsets[:-1])
+            if dropout is not None and dropout.rare:
+                dropped = dropout.drops(ids, self.catalogue.counts(feature.field, dropout.shown), feature.field)
+                ids = np.where(dropped, np.array([member.first for member in features], ids.dtype), ids)
+            if dropout is not None and feature.transform:
+                shares = 1 / np.maximum(self.catalogue.counts(feature.field).take(ids.ravel()), 1).astype(np.float32)
+                shares = np.add.reduceat(shares, cells.offsets[:-1]) if feature.multi else shares
+                result.rarity[name] = torch.from_numpy(shares)
+            for table, rows in row_map.rows(ids.ravel()).items():
                 # `distinct` also refuses a row outside its table, which a fused kernel would read as row 0.
-                lookups[table] = Lookup(*map(torch.from_numpy, distinct(rows, row_map.tables[table])))
-        return lookups, bags
+                result.lookups[table] = Lookup(*map(torch.from_numpy, distinct(rows, row_map.tables[table])))
+        for scope, features in values.items():
+            if NUMBERS in features:
+                result.numbers[scope] = torch.from_numpy(features[NUMBERS])
+        return result
+
+
+def _candidate_rows(mask: np.ndarray, candidates: np.ndarray) -> CandidateRows:
+    indices = mask.cumsum().reshape(mask.shape) - 1
+    return CandidateRows(*map(torch.from_numpy, (indices, np.flatnonzero(mask) // mask.shape[1], candidates[mask])))
 
 
 def _cuts(lengths: np.ndarray) -> list[int]:
@@ -103,23 +156,26 @@ def _cuts(lengths: np.ndarray) -> list[int]:
     return cuts
 
 
-def _bucket(sequences: Jagged, sequence: np.ndarray, end: np.ndarray, shared: bool) -> tuple[list[Bucket], np.ndarray]:
+def _bucket(
+    sequences: Jagged, sequence: np.ndarray, end: np.ndarray, shared: bool, with_events: bool
+) -> tuple[list[Bucket], np.ndarray]:
+    """Return the buckets, and each request's index among their states."""
     lengths = sequences.lengths
-    if len(lengths) == len(end) == 1 and lengths[0] and not shared:  # A server's lone request has nothing to sort.
-        return [Bucket(*map(torch.from_numpy, (sequences.values[None], lengths, sequence)))], (end == 0).astype(
-            np.int64
-        )
+    # A server's lone request has nothing to sort.
+    if len(lengths) == len(end) == 1 and end[0] and not (shared or with_events):
+        return [Bucket(*map(torch.from_numpy, (sequences.values[None], lengths, sequence)))], np.zeros(1, np.int64)
     order = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
-    target_of = np.zeros(len(sequences), np.int64)
+    target_of, first_state = np.zeros(len(sequences), np.int64), np.zeros(len(sequences), np.int64)
     target_of[sequence] = np.arange(len(sequence))
-    first_state = np.zeros(len(sequences), np.int64)
     buckets, states = [], 0
     for start, stop in pairwise(_cuts(lengths[order])):
         members = order[start:stop]
         if len(members):
-            padded = sequences.take(members).padded(0)
-            buckets.append(Bucket(*map(torch.from_numpy, (padded, lengths[members], target_of[members]))))
-            stride = padded.shape[1] if shared else 1
+            parts = [sequences.take(members).padded(0), lengths[members], target_of[members]]
+            if with_events:
+                parts.append(sequences.locate(members).padded(0))
+            buckets.append(Bucket(*map(torch.from_numpy, parts)))
+            stride = parts[0].shape[1] if shared else 1
             first_state[members] = states + stride * np.arange(len(members))
             states += stride * len(members)
     return buckets, np.where(end > 0, first_state[sequence] + (end - 1 if shared else 0), states)

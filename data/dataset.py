@@ -4,29 +4,32 @@ import hashlib
 import json
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import pydantic
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from .catalogue import Catalogue
 from .errors import QuorankError
 from .folders import Manifest
-from .schema import Field
-from .table.schema import Schema
-from .transforms import FeatureList
+from .migrations import migrate_block, migrate_schema
+from .schema import Schema
 
 Split = Literal["train", "logged", "validation", "test"]
-"""`train` holds users' training events. The others hold requests, and `logged` those for training."""
+"""`train` holds users' training events, or requests where there is no history. `logged` holds those beside a log."""
+TRAIN, VALIDATION, TEST, UNUSED = range(4)
+"""The splits of the cleaned input's rows."""
+FINAL = -1
+"""The fold in which the validation rows train too."""
 CLEAN_LOG = "log.parquet"
 BLOCKS_PER_PART = 256
-CONTEXT_PREFIX = "context."
 
 
 class Report(BaseModel):
+    """What `prepare` read, dropped and kept."""
+
     rows_read: int
     dropped: dict[str, int]
     """Rows by reason."""
@@ -45,49 +48,50 @@ class Report(BaseModel):
 
 
 class DataManifest(Manifest):
+    """The description of a prepared data set."""
+
     FILE = "dataset.json"
     DESCRIBES = "a prepared data set (make one with `quorank prepare`)"
-    VERSION = 2
+    VERSION = 3
 
     fingerprint: str
     files: dict[str, str]
     """Size and checksum of every other file."""
-    fields: list[Field]
-    category: str | None
-    """The field whose values make the pools."""
-    logged: bool
-    dates: bool
-    ancestors: list[str]
+    request_schema: Schema
+    category: str | None = None
+    """The feature whose values make the pools."""
+    logged: bool = False
+    ancestors: list[str] = Field(default_factory=list)
     """Fingerprints of the data that this was appended to. Their indices hold here too."""
     options: dict[str, object]
-    sources: list[str]
+    sources: list[str] = Field(default_factory=list)
     most_candidates: int
     report: Report
-    table: Schema | None = None
-    """Of a wide table. A log has none."""
-    listed: FeatureList = FeatureList()
-    """A log's features from --features."""
-    edges: dict[str, list[float]] = pydantic.Field(default_factory=dict)
-    """Their buckets."""
+
+    @classmethod
+    def migrated(cls, content: dict[str, Any], folder: Path) -> dict[str, Any]:
+        return content | {"request_schema": migrate_schema(content)}
 
 
 def fingerprint_of(*parts: object) -> str:
+    """Hash anything that JSON can hold."""
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
 class BlockSizes(NamedTuple):
-    """Per block, so that an epoch can be laid out without reading any."""
+    """The size of every block, so that an epoch can be laid out without reading any."""
 
     rows: np.ndarray
     targets: np.ndarray
 
     def sampled(self, per_user: int | None = None, share: float = 1.0) -> np.ndarray:
-        """The targets that an epoch takes."""
+        """Count the targets that an epoch takes from each block."""
         targets = np.ceil(share * self.targets).astype(np.int64)
         return targets if per_user is None else np.minimum(targets, self.rows * per_user)
 
 
 def part_path(folder: Path, split: Split, part: int) -> Path:
+    """Name one file of a split."""
     return folder / split / f"part-{part:05d}.parquet"
 
 
@@ -97,7 +101,8 @@ class Dataset:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = DataManifest.read(folder)
-        self.catalogue = Catalogue(folder, self.manifest.fields)
+        self.schema = self.manifest.request_schema
+        self.catalogue = Catalogue(folder, self.schema.features)
         self._footer = lru_cache(maxsize=64)(pq.read_metadata)
 
     def check_files(self) -> None:
@@ -112,13 +117,15 @@ class Dataset:
         return dict(np.load(self.folder / "blocks.npz", allow_pickle=False))
 
     def sizes(self, split: Split) -> BlockSizes:
+        """Return the sizes of a split's blocks."""
         return BlockSizes(*self._sizes[split].T)
 
     def read_block(self, split: Split, block: int) -> pa.Table:
+        """Read one block, and verify its checksums."""
         part, group = divmod(block, BLOCKS_PER_PART)
         path = part_path(self.folder, split, part)
         try:
             with pq.ParquetFile(path, metadata=self._footer(path), page_checksum_verification=True) as file:
-                return file.read_row_group(group, use_threads=False)
+                return migrate_block(file.read_row_group(group, use_threads=False), self.schema)
         except (OSError, pa.ArrowInvalid) as error:
             raise QuorankError(f"{path} cannot be read: {error}") from error

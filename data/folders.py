@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ValidationError
 
@@ -97,12 +97,19 @@ class Manifest(BaseModel):
     DESCRIBES: ClassVar[str]
     VERSION: ClassVar[int] = 1
 
+    @classmethod
+    def migrated(cls, content: dict[str, Any], folder: Path) -> dict[str, Any]:
+        """Bring the content of an older version up to date. By default it is valid as it is."""
+        return content
+
     def write(self, folder: Path) -> None:
+        """Write the manifest into a folder, whole or not at all."""
         content = {"format_version": self.VERSION, **self.model_dump(mode="json")}
         write_text(folder / self.FILE, json.dumps(content, indent=1) + "\n")
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Read a folder's manifest, of this or any earlier version."""
         path = folder / cls.FILE
         if not path.is_file():
             reason = f"it has no {cls.FILE}" if folder.exists() else "it does not exist"
@@ -111,6 +118,8 @@ class Manifest(BaseModel):
             content = json.loads(path.read_bytes())
             if content["format_version"] > cls.VERSION:
                 raise QuorankError(f"{path} has format version {content['format_version']}; upgrade Quorank to read it")
-            return cls.model_validate(content)
+            return cls.model_validate(
+                cls.migrated(content, folder) if content["format_version"] < cls.VERSION else content
+            )
         except (ValueError, KeyError, TypeError, ValidationError) as error:
             raise DamagedError(f"{path} is damaged: {str(error).splitlines()[0]}") from error

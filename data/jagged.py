@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    """Return where each row starts, and then where the last one ends."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     lengths.cumsum(out=offsets[1:])
     return offsets
@@ -68,6 +69,11 @@ class Jagged:
     def take(self, rows: np.ndarray) -> Self:
         return self.slices(rows, 0, self.offsets[rows + 1] - self.offsets[rows])
 
+    def locate(self, rows: np.ndarray) -> Self:
+        """Return where the values of the given rows are."""
+        lengths = self.offsets[rows + 1] - self.offsets[rows]
+        return self.from_lengths(ranges(self.offsets[rows], lengths), lengths)
+
     def keep(self, mask: np.ndarray) -> Self:
         """Keep the values under `mask`, each in its row."""
         return type(self)(self.values[mask], offsets_of(mask)[self.offsets])
@@ -76,7 +82,7 @@ class Jagged:
         lengths = self.lengths
         return self.from_lengths(np.insert(self.values, self.offsets[:-1][lengths == 0], value), np.maximum(lengths, 1))
 
-    def padded(self, fill: int, width: int | None = None) -> np.ndarray:
+    def padded(self, fill: float, width: int | None = None) -> np.ndarray:
         lengths = self.lengths
         width = int(lengths.max(initial=1)) if width is None else width
         padded = np.full((len(self), width), fill, self.values.dtype)

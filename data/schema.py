@@ -1,57 +1,187 @@
-"""x"""
+"""The schema: which features the requests of a data set have, and what a model learns from them.
 
+Prepared data and exports both carry one, together with all that was fitted to the training rows.
+"""
+
+import math
 from typing import Literal
 
-import numpy as np
-import pyarrow.compute as pc
 from pydantic import BaseModel
 
-from .errors import QuorankError
-from .features.buckets import buckets_of
-from .io.cells import MAX_FIELD_VALUES, Cells, category_text, numbers_of, split_cells
-from .jagged import Jagged, list_lengths
-from .vocabulary import UNKNOWN, Vocabulary
+from .errors import QuorankError, suggestion
+from .transforms import FeatureList, Transform
 
-Owner = Literal["item", "user", "context"]
-Kind = Literal["id", "categorical", "multi", "numeric"]
+Scope = Literal["user", "item", "request", "event", "candidate"]
+"""What a feature describes. An event is one of the history, and a candidate is an item within one request."""
+Role = Literal["numeric", "categorical", "multi", "time", "id", "ignore"]
 
+PREFIXES: dict[Scope, str] = {
+    "user": "user",
+    "item": "item",
+    "request": "context",
+    "event": "event",
+    "candidate": "candidate",
+}
+"""How the names of each scope's features begin."""
 ITEM = "item"
 USER = "user"
 POPULARITY = "popularity"
-"""Not a field of the data: a second way in which a run maps items to rows, by their number of training events."""
+"""Not a feature of the data, but a second way in which a run maps items to rows: by their training events."""
+PACKED = "cell"
+"""The field that numbers the values of all transformed features, one feature after another."""
+GAP = "<time gap>"
+"""Stands for the column of a feature that is the time since the user's previous event."""
+COLUMN_BUCKETS = 16
 
 
-class Field(BaseModel, frozen=True):
+class Feature(BaseModel, frozen=True):
+    """One input of a model. Each cell becomes indices, which get embeddings, and perhaps numbers too."""
+
     name: str
-    owner: Owner
-    kind: Kind
+    scope: Scope
+    kind: str
+    """`id` for the item and the user themselves, or one of `features.kinds.KINDS`."""
     column: str = ""
     """The name in the user's files."""
     size: int = 0
-    """Indices, the unknown one included."""
-    trained: int = 0
-    """Indices with training events."""
-    edges: tuple[float, ...] = ()
-    """Bucket boundaries of a numeric field."""
+    """How many indices it has, the unknown one included."""
+    multi: bool = False
+    """Whether a cell may have several indices."""
     separator: str = "|"
+    numbers: int = 0
+    """How many numbers a cell gives."""
+    edges: tuple[float, ...] = ()
+    """The bucket boundaries of a numeric column."""
+    knots: tuple[list[float], list[float]] | None = None
+    """The quantiles of a numeric column, and the centred rank of each."""
+    transform: Transform | None = None
+    """How it is computed from a wide table's columns. Such features are hashed, and packed into one field."""
+    first: int = 0
+    """The index of its unknown value in its field. Its other values follow."""
+    derived: bool = False
+    """Whether it is a cross or a further granularity, which by default feeds only the linear part of a model."""
 
-    def tokens(self, column: Cells) -> tuple[Cells, np.ndarray]:
-        """Return the text values of all cells, and how many each cell has."""
-        what = f"column {self.column!r}"
-        if self.kind != "multi":
-            return category_text(column, what), np.ones(len(column), np.int64)
-        cells = split_cells(column, self.separator, what)
-        lengths = list_lengths(cells)
-        if lengths.max(initial=0) > MAX_FIELD_VALUES:
-            raise QuorankError(f"{what} has a cell of {lengths.max()} values; the limit is {MAX_FIELD_VALUES}")
-        return category_text(pc.list_flatten(cells), what), lengths
+    @property
+    def field(self) -> str:
+        """The name under which the catalogue counts its indices."""
+        return PACKED if self.transform else self.name
 
-    def encode(self, column: Cells, vocabulary: Vocabulary | None) -> Jagged:
-        """Return each cell's indices: at least one, and exactly one unless the field is multi-valued."""
-        if vocabulary is None:
-            return Jagged.singles(
-                buckets_of(numbers_of(column, f"column {self.column!r}"), self.edges).astype(np.int32)
-            )
-        tokens, lengths = self.tokens(column)
-        cells = Jagged.from_lengths(vocabulary.encode(tokens), lengths)
-        return cells.keep(cells.values != UNKNOWN).fill_empty(UNKNOWN)
+    @property
+    def key(self) -> str:
+        """The name under which requests hold its indices. Single-valued packed features share one matrix."""
+        return f"{PACKED}{self.first}" if self.transform and self.multi else self.field
+
+    @property
+    def source(self) -> str:
+        """The name of its values, before any buckets."""
+        return self.transform.source if self.transform else self.name
+
+
+class Objective(BaseModel, frozen=True):
+    """A label, and the kind of loss that it is learned by."""
+
+    label: str
+    loss: Literal["listwise", "binary", "numeric"]
+    classes: tuple[str, ...] = ()
+    """The negative and the positive label, unless they are spelled as 0 and 1, or as yes and no."""
+    mean: float = 0.0
+    std: float = 1.0
+
+    @property
+    def prior(self) -> float:
+        """The best constant score, which is a logit for a binary label and otherwise the mean."""
+        return math.log(self.mean / (1 - self.mean)) if self.loss == "binary" else self.mean
+
+
+class LogFormat(BaseModel, frozen=True):
+    """How the log that gave the histories was read, so that a later log is read in the same way."""
+
+    dates: bool | None = None
+    """Whether times are dates, held as microseconds, or plain numbers. None if it is not known."""
+    latest: float | None = None
+    """The latest time, whose size tells seconds from milliseconds."""
+    reading: str | None = None
+    """How times that were text were spelled."""
+    where: tuple[str, ...] = ()
+
+
+class Column(BaseModel, frozen=True):
+    """A column of a wide table."""
+
+    name: str
+    role: Role
+    dates: bool = False
+    """Whether times are seconds since 1970, and not plain numbers."""
+    reading: str | None = None
+    """How times that were text were spelled."""
+
+
+class Schema(BaseModel):
+    """The features and objectives of requests, and how a user's columns give them."""
+
+    features: list[Feature] = []
+    """Single-valued packed features come first, in the order of their matrix."""
+    objectives: list[Objective]
+    group: str | None = None
+    """The column that tells requests apart, in a file with a row for each candidate."""
+    time: str | None = None
+    log: LogFormat | None = None
+    columns: list[Column] = []
+    """The columns that transforms may read."""
+    separator: str = "|"
+    split: Literal["random", "time", "group", "none"] = "none"
+    """How the rows with those columns were split."""
+    groups_span_time: bool = False
+    listed: FeatureList = FeatureList()
+    edges: dict[str, list[float]] = {}
+    """The bucket boundaries of transforms, by name."""
+
+    @property
+    def objective(self) -> Objective:
+        """The objective that orders candidates."""
+        return self.objectives[0]
+
+    @property
+    def has_history(self) -> bool:
+        """Whether requests have a user and a history, and candidates are items."""
+        return self.log is not None
+
+    def of(self, scope: Scope) -> list[Feature]:
+        """List the features of one scope."""
+        return [feature for feature in self.features if feature.scope == scope]
+
+    def feature(self, name: str) -> Feature:
+        """Find a feature by its name."""
+        return next(feature for feature in self.features if feature.name == name)
+
+    def column(self, name: str) -> Column:
+        """Find a column by its name, or refuse the name."""
+        for column in self.columns:
+            if column.name == name:
+                return column
+        raise QuorankError(f"the table has no column {name!r}{suggestion(name, [c.name for c in self.columns])}")
+
+    def named(self, *roles: Role) -> list[str]:
+        """List the names of the columns that have one of these roles."""
+        return [column.name for column in self.columns if column.role in roles]
+
+    @property
+    def column_transforms(self) -> list[Transform]:
+        """The transforms that the columns get without any search."""
+        dates = [column.name for column in self.columns if column.dates]
+        return [
+            *(Transform(column=name) for name in self.named("categorical", "multi")),
+            *(Transform(column=name, buckets=COLUMN_BUCKETS) for name in self.named("numeric")),
+            *(Transform(column=name, part=part) for name in dates for part in ("hour", "weekday")),
+            *(Transform(column=name, buckets=COLUMN_BUCKETS) for name in self.named("time") if name != self.time),
+        ]
+
+    @property
+    def l2(self) -> float:
+        """The penalty that suits a linear model of these features, as far as is known."""
+        return self.listed.l2 or 3.0
+
+    @property
+    def temporal(self) -> list[Transform]:
+        """The statistics of earlier rows that the features use."""
+        return [leaf for f in self.features if f.transform for leaf in f.transform.leaves() if leaf.statistic]

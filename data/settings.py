@@ -80,3 +80,12 @@ class TextFormat(Section):
             return codecs.lookup(encoding).name
         except LookupError as error:
             raise ValueError(str(error)) from error
+
+
+class RequestFormat(TextFormat):
+    """How `rank` and `evaluate` read a file of requests."""
+
+    log: str | None = None
+    """Events in the columns given to `prepare`. A request's history is its user's strictly earlier ones."""
+    group: str | None = None
+    """The column that tells the requests of a file of impressions apart. By default the one given to `prepare`."""

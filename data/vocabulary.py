@@ -17,6 +17,8 @@ UNKNOWN = 0
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """Ids as text, each with its index."""
+
     ids: pa.Array
     """Sorted."""
     indices: np.ndarray

@@ -1,4 +1,4 @@
-"""Ada-Ranker's adapter (Fan et al., 2022). It knows nothing of the encoder, and only the shapes of the head."""
+"""Ada-Ranker's adapter (Fan et al., 2022). It knows nothing of the encoder, and only the shapes of its patches."""
 
 import math
 from collections.abc import Mapping
@@ -82,12 +82,17 @@ class Adapter(nn.Module):
     """Unlike the paper's, it learns offsets from the identity, so that training starts at the base model."""
 
     def __init__(
-        self, item_dim: int, patch_shapes: Mapping[str, tuple[int, ...]], shape: AdapterShape | None = None
+        self,
+        item_dim: int,
+        patch_shapes: Mapping[str, tuple[int, ...]],
+        shape: AdapterShape | None = None,
+        film_dim: int | None = None,
     ) -> None:
+        """It reads vectors of `item_dim`, and by default modulates vectors of that width too."""
         super().__init__()
         shape = shape or AdapterShape()
         self.summary = CandidateSetEncoder(item_dim, shape)
-        self.film = nn.ModuleList(_zero_mlp(shape.dim, item_dim) for _ in range(2 * shape.film))
+        self.film = nn.ModuleList(_zero_mlp(shape.dim, film_dim or item_dim) for _ in range(2 * shape.film))
         self._shapes = {} if shape.patches == "none" else dict(patch_shapes)
         self.patches = nn.ModuleDict(
             {
@@ -99,7 +104,7 @@ class Adapter(nn.Module):
         )
 
     def forward(self, items: Tensor, candidates: Tensor, mask: Tensor) -> Adaptation:
-        """Adapt to [T, C] places among [U, D] items, of which those under `mask` count."""
+        """Adapt to [T, C] indices among [U, D] items, of which those under `mask` count."""
         z = self.summary(items, candidates, mask)
         film = torch.cat([mlp(z) for mlp in self.film], 1) if len(self.film) else None
         return Adaptation(film, {name: make(z).unflatten(1, self._shapes[name]) for name, make in self.patches.items()})

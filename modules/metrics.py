@@ -1,39 +1,113 @@
-"""Ranking metrics for each request. Each is the exact mean over all orders of tied candidates."""
+"""Metrics. Those of a request are exact means over all orders of its tied candidates."""
 
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 
-HIT_CUTOFFS = (1, 5, 10)
-METRICS = ("gauc", "ndcg", "mrr", *(f"hit@{k}" for k in HIT_CUTOFFS))
+from ..data.statistics import auc
 
 
-def rankable(labels: Tensor, mask: Tensor) -> Tensor:
-    """[T]: whether a request has both a positive and a negative. The metrics of others mean nothing."""
-    positives = ((labels > 0) & mask).sum(1)
-    return (positives > 0) & (positives < mask.sum(1))
+class Ranking:
+    """[T, C] finite scores with their labels, and what several metrics need of them. All is in float64."""
+
+    def __init__(self, scores: Tensor, labels: Tensor, mask: Tensor) -> None:
+        self.positive = ((labels > 0) & mask).double()
+        self.positives, self.size = self.positive.sum(1), mask.sum(1)
+        self.positions = torch.arange(scores.shape[1], dtype=torch.float64, device=scores.device)
+        self._keys = keys = (-scores.double()).masked_fill(~mask, torch.inf)
+        ordered = keys.sort(1).values
+        self.above, self.through = torch.searchsorted(ordered, keys), torch.searchsorted(ordered, keys, right=True)
+        """A candidate takes any position from `above` up to but not `through`, counted from 0, with equal chance."""
+
+    @property
+    def rankable(self) -> Tensor:
+        """[T] whether a request has both a positive and a negative. The metrics of others mean nothing."""
+        return (self.positives > 0) & (self.positives < self.size)
+
+    @cached_property
+    def found_by(self) -> Tensor:
+        """[T, C] the chance that a positive stands at this position or before it."""
+        keys, positions = self._keys, self.positions
+        # The first positive is among the `tied` candidates that share the best positive's score.
+        best = keys.masked_fill(self.positive == 0, torch.inf).amin(1, keepdim=True)
+        start, tied = (keys < best).sum(1, keepdim=True), (keys == best).sum(1, keepdim=True)
+        hazard = ((keys == best) * self.positive).sum(1, keepdim=True) / (start + tied - positions).clamp(min=1)
+        return 1 - (1 - (hazard * (positions >= start)).clamp(max=1)).cumprod(1)
 
 
-def request_metrics(scores: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
-    """Map [T, C] finite scores to [T, len(METRICS)] in float64, for any number of positives."""
-    positive = ((labels > 0) & mask).double()
-    keys = (-scores.double()).masked_fill(~mask, torch.inf)
-    ordered = keys.sort(1).values
-    # A candidate takes any of the places from `above` up to `through`, counted from 0, with equal chance.
-    above, through = torch.searchsorted(ordered, keys), torch.searchsorted(ordered, keys, right=True)
-    places = torch.arange(scores.shape[1], dtype=torch.float64, device=scores.device)
-    positives, size = positive.sum(1), mask.sum(1)
+def gauc(r: Ranking) -> Tensor:
+    """Return each request's share of (positive, negative) pairs that are in the right order."""
+    inversions = ((r.above + r.through - 1) / 2 * r.positive).sum(1) - r.positives * (r.positives - 1) / 2
+    return 1 - inversions / (r.positives * (r.size - r.positives)).clamp(min=1)
 
-    place_sum = ((above + through - 1) / 2 * positive).sum(1)
-    gauc = 1 - (place_sum - positives * (positives - 1) / 2) / (positives * (size - positives)).clamp(min=1)
 
-    gain = torch.cat([places.new_zeros(1), (1 / torch.log2(places + 2)).cumsum(0)])
-    ndcg = ((gain[through] - gain[above]) / (through - above) * positive).sum(1) / gain[positives.long().clamp(min=1)]
+def ndcg(r: Ranking) -> Tensor:
+    """Return the discounted gain of each request's positives, over that of the best order."""
+    gain = torch.cat([r.positions.new_zeros(1), (1 / torch.log2(r.positions + 2)).cumsum(0)])
+    reached = ((gain[r.through] - gain[r.above]) / (r.through - r.above) * r.positive).sum(1)
+    return reached / gain[r.positives.long().clamp(min=1)]
 
-    # The first positive is among the `tied` candidates that share the best positive's score.
-    best = keys.masked_fill(positive == 0, torch.inf).amin(1, keepdim=True)
-    start, tied = (keys < best).sum(1, keepdim=True), (keys == best).sum(1, keepdim=True)
-    hazard = ((keys == best) * positive).sum(1, keepdim=True) / (start + tied - places).clamp(min=1)
-    found_by = 1 - (1 - (hazard * (places >= start)).clamp(max=1)).cumprod(1)
-    mrr = (found_by.diff(dim=1, prepend=found_by.new_zeros(len(found_by), 1)) / (places + 1)).sum(1)
-    hits = [found_by[:, min(k, scores.shape[1]) - 1] for k in HIT_CUTOFFS]
-    return torch.stack([gauc, ndcg, mrr, *hits], 1)
+
+def mrr(r: Ranking) -> Tensor:
+    """Return 1 over the rank of each request's first positive."""
+    return (r.found_by.diff(dim=1, prepend=r.found_by.new_zeros(len(r.found_by), 1)) / (r.positions + 1)).sum(1)
+
+
+def _hit(r: Ranking, k: int) -> Tensor:
+    return r.found_by[:, min(k, len(r.positions)) - 1]
+
+
+hit_at_1, hit_at_5, hit_at_10 = (partial(_hit, k=k) for k in (1, 5, 10))
+
+
+class Rows(NamedTuple):
+    """The candidates of all requests, for metrics that take no account of requests."""
+
+    scores: np.ndarray
+    """Logits, or predicted numbers."""
+    predictions: np.ndarray
+    """Probabilities, or predicted numbers."""
+    labels: np.ndarray
+
+
+class Measured(NamedTuple):
+    """The value of such a metric."""
+
+    value: float
+    errors: np.ndarray
+    """Each row's part of the value's error. Those of two models subtract, which pairs their comparison."""
+
+
+def mean_of(values: np.ndarray) -> Measured:
+    """Measure a metric that is a mean over rows."""
+    return Measured(mean := float(values.mean()), (values - mean) / len(values))
+
+
+def area_under_curve(rows: Rows) -> Measured:
+    """Measure the AUC."""
+    return Measured(*auc(rows.scores, rows.labels))
+
+
+def log_loss(rows: Rows) -> Measured:
+    """Measure the mean binary cross-entropy."""
+    return mean_of(np.logaddexp(0, rows.scores) - rows.labels * rows.scores)
+
+
+def mse(rows: Rows) -> Measured:
+    """Measure the mean squared error."""
+    return mean_of((rows.predictions - rows.labels) ** 2)
+
+
+def mae(rows: Rows) -> Measured:
+    """Measure the mean absolute error."""
+    return mean_of(np.abs(rows.predictions - rows.labels))
+
+
+def r2(rows: Rows) -> Measured:
+    """Measure the share of the labels' variance that the predictions explain."""
+    labels, variance = rows.labels, rows.labels.var() or 1.0
+    unexplained, errors = mean_of((rows.predictions - labels) ** 2 / variance)
+    return Measured(1 - unexplained, unexplained * mean_of((labels - labels.mean()) ** 2 / variance).errors - errors)

@@ -1,123 +1,131 @@
-"""The model of a log: tables, encoder, head and adapter. It does not know where its tables are placed."""
+"""The one model: tables, inputs, an encoder, an interaction and an adapter. It does not know where its tables are."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+import pkgutil
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from ..data.batch import Batch
-from ..data.schema import POPULARITY, USER, Field
-from .adapter import Adaptation
-from .base_model import Model
-from .embeddings.compose import Composer
-from .embeddings.layout import FieldLayout
+from ..data.batch import Batch, Lookup
+from .adapter import Adaptation, Adapter
 from .embeddings.tables import Tables
 from .encoders.base import CausalEncoder, History, encoder_class
-from .interactions.mlp import Head
+from .inputs import Candidates, Embedded, Inputs
+from .interactions.base import Interaction
 from .ops.fused import Dropout, take
-from .settings import ModelSettings
-
-
-class Embedded(NamedTuple):
-    items: Tensor
-    """[U, D] an item's id and attributes, summed."""
-    user: Tensor
-    """[T, D] the user's id, or zeros."""
-    side: Tensor
-    """[T, D] the user's attributes and the context, summed, or zeros."""
+from .registry import INTERACTIONS, LOSSES
+from .settings import AdapterShape
+from .spec import ModelSpec
 
 
 class Network(nn.Module):
     """The dense part of the base model."""
 
-    def __init__(self, settings: ModelSettings, max_history: int, layouts: Sequence[FieldLayout]) -> None:
+    def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        self.composers = nn.ModuleDict({layout.name: Composer(layout) for layout in layouts})
-        self.encoder = encoder_class(settings.encoder)(settings, max_history)
-        self.head = Head(settings)
-        self.no_history = nn.Parameter(torch.zeros(1, settings.dim))
-        self.dropout = Dropout(settings.dropout)
+        settings, has_history = spec.model, spec.schema.has_history
+        self.inputs = Inputs(spec)
+        self.encoder = encoder_class(settings.encoder)(settings, spec.max_history) if has_history else None
+        self.interaction: Interaction = pkgutil.resolve_name(INTERACTIONS[spec.interaction])(spec)
+        if has_history:
+            self.no_history = nn.Parameter(torch.zeros(1, settings.dim))
+            self.dropout = Dropout(settings.dropout)
 
-    def forward(self, embedded: Embedded, batch: Batch, adaptation: Adaptation | None) -> Tensor:
-        states = []
+    def forward(self, embedded: Embedded, candidates: Candidates, adaptation: Adaptation | None) -> Tensor:
+        """Return [T, C] scores. The adapter's FiLM acts on the history, or where there is none on the candidates."""
+        users = embedded.context
+        if self.encoder is not None:
+            users = self._encode(self.encoder, embedded, adaptation) + users
+        elif adaptation is not None:
+            requests, indices = candidates.indices.shape[0], candidates.indices
+            modulated = adaptation.modulate(candidates.padded(), torch.arange(requests, device=indices.device))
+            candidates = Candidates(
+                modulated.flatten(0, 1), torch.arange(indices.numel(), device=indices.device).view_as(indices)
+            )
+        return self.interaction(users, candidates, embedded, adaptation.patches if adaptation else {}).float()
+
+    def _encode(self, encoder: nn.Module, embedded: Embedded, adaptation: Adaptation | None) -> Tensor:
+        batch, states = embedded.batch, []
         for bucket in batch.buckets:
-            vectors = self.dropout(take(embedded.items, bucket.items))
+            vectors = take(embedded.items, bucket.items)
+            if embedded.events is not None and bucket.events is not None:
+                vectors = vectors + take(embedded.events, bucket.events)
+            vectors = self.dropout(vectors)
             if adaptation is not None:
                 vectors = adaptation.modulate(vectors, bucket.targets)
             history = History(vectors, bucket.lengths, bucket.items, take(embedded.user, bucket.targets))
             if batch.shared:
-                assert isinstance(self.encoder, CausalEncoder)
-                states.append(self.encoder.states(history, last_only=False).flatten(0, 1))
+                assert isinstance(encoder, CausalEncoder)
+                states.append(encoder.states(history, last_only=False).flatten(0, 1))
             else:
-                states.append(self.encoder(history))
-        users = take(torch.cat([*states, self.no_history]), batch.readout) + embedded.side
-        if embedded.user.requires_grad:
-            # A rank whose batch has no history must still join the sharded user table's backward exchange.
-            users = users + 0 * embedded.user
-        return self.head(users, embedded.items, batch.candidates, adaptation.patches if adaptation else {})
+                states.append(encoder(history))
+        users = take(torch.cat([*states, self.no_history]), batch.readout)
+        for vectors in (embedded.user, embedded.events):
+            if vectors is not None and vectors.requires_grad and not states:
+                # A rank whose batch has no history must still join a sharded table's backward exchange.
+                users = users + 0 * vectors.sum()
+        return users
 
 
-class RankingModel(Model):
-    def __init__(
-        self,
-        settings: ModelSettings,
-        max_history: int,
-        fields: Mapping[str, Field],
-        layouts: Sequence[FieldLayout],
-        tables: Tables,
-    ) -> None:
-        super().__init__(layouts, tables)
-        self.network, self._settings = Network(settings, max_history, layouts), settings
-        of_items = {POPULARITY, *(name for name, field in fields.items() if field.owner == "item")}
-        self._roles = {n: "items" if n in of_items else "user" if n == USER else "side" for n in self._table_names}
-        self.item_fields = [name for name, role in self._roles.items() if role == "items"]
+class Model(nn.Module):
+    """Scores a batch. Its dense weights start at random, and it has an adapter if its spec says so."""
 
-    def adapted_shapes(self) -> tuple[int, dict[str, tuple[int, ...]]]:
-        return self._settings.dim, self.network.head.patch_shapes()
+    def __init__(self, spec: ModelSpec, tables: Tables) -> None:
+        super().__init__()
+        self.spec, self.tables, self.network = spec, tables, Network(spec)
+        self._loss = pkgutil.resolve_name(LOSSES[spec.loss])
+        self.adapter: Adapter | None = None
+        if spec.adapter is not None:
+            self.add_adapter(spec.adapter)
 
-    def _dense_parts(self) -> list[tuple[nn.Module | None, str]]:
-        encoder = self.network.encoder
-        return [
-            (encoder, "states" if isinstance(encoder, CausalEncoder) else "forward"),
-            (self.network.head, "forward"),
-        ]
+    def add_adapter(self, shape: AdapterShape) -> None:
+        """Add a new adapter, which changes no score until it is trained."""
+        interaction = self.network.interaction
+        film_dim = self.spec.model.dim if self.spec.schema.has_history else interaction.width
+        adapter = Adapter(interaction.width, interaction.patch_shapes(), shape, film_dim)
+        self.adapter = adapter.to(next(self.network.parameters()).device)
 
-    def embed(self, batch: Batch) -> Embedded:
-        return self.sum_fields(self.field_vectors(batch.lookups, batch.bags), len(batch.readout))
+    def compile_dense(self) -> None:
+        """Compile piece by piece, since what lies between the pieces changes from batch to batch."""
+        encoder, interaction = self.network.encoder, self.network.interaction
+        pieces = [(interaction, "candidates"), (interaction, "forward"), (self.adapter, "forward")]
+        for module, name in [(encoder, "states" if isinstance(encoder, CausalEncoder) else "forward"), *pieces]:
+            if module is not None and name not in vars(module):
+                setattr(module, name, torch.compile(getattr(module, name), dynamic=True))
 
-    def sum_fields(self, vectors: Mapping[str, Tensor], targets: int) -> Embedded:
-        sums: dict[str, Tensor] = {}
-        for field, vector in vectors.items():
-            role = self._roles[field]
-            sums[role] = sums[role] + vector if role in sums else vector
-        zeros = sums["items"].new_zeros(1, sums["items"].shape[1]).expand(targets, -1)
-        return Embedded(sums["items"], sums.get("user", zeros), sums.get("side", zeros))
+    def named_state(self) -> dict[str, Tensor]:
+        """Return dense weights, tables and their accumulators, named alike for every placement and not copied."""
+        dense = {name: tensor for name, tensor in self.state_dict().items() if not name.startswith("tables.")}
+        return dense | {f"tables.{name}": tensor for name, tensor in self.tables.state().items()}
 
-    def score(self, embedded: Embedded, batch: Batch, adapt: bool) -> Tensor:
-        adaptation = self.adapter(embedded.items, batch.candidates, batch.mask) if adapt and self.adapter else None
-        return self.network(embedded, batch, adaptation)
+    def fields(self, lookups: Mapping[str, Lookup], bags: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Look rows up, and compose the vectors of their fields."""
+        if not lookups:
+            return {}
+        values = self.tables({name: lookup.rows for name, lookup in lookups.items()})
+        return self.network.inputs.compose(values, lookups, bags)
+
+    def embed(self, batch: Batch, items: Tensor | None = None) -> Embedded:
+        """Turn a batch into vectors. The [U, D] vectors of its `items` may be given in place of their lookups."""
+        return self.network.inputs(batch, self.fields(batch.lookups, batch.bags), items)
+
+    def _outputs(self, embedded: Embedded, adapt: bool) -> Tensor:
+        candidates = self.network.interaction.candidates(embedded)
+        adaptation = self.adapter(*candidates, embedded.batch.mask) if adapt and self.adapter else None
+        return self.network(embedded, candidates, adaptation)
+
+    def score(self, embedded: Embedded, adapt: bool) -> Tensor:
+        """Return [T, C] logits, or predictions of a numeric label. Those outside the batch's mask mean nothing."""
+        scores, objective = self._outputs(embedded, adapt), self.spec.schema.objective
+        return objective.mean + objective.std * scores.double() if objective.loss == "numeric" else scores
 
     def forward(self, batch: Batch, adapt: bool = True) -> Tensor:
-        """Return [T, C] logits. Those outside `batch.mask` mean nothing."""
-        return self.score(self.embed(batch), batch, adapt)
+        """Embed a batch and score it."""
+        return self.score(self.embed(batch), adapt)
 
-    def summed_loss(self, batch: Batch) -> Tensor:
-        return summed_loss(self(batch), batch, self._settings.loss)
-
-
-def positions_per_batch(device: torch.device) -> int:
-    """History positions and candidates that a rank scores at once. A CPU is quickest when they fit its cache."""
-    return 1 << 19 if device.type == "cuda" else 1 << 15
-
-
-def summed_loss(scores: Tensor, batch: Batch, kind: str) -> Tensor:
-    """The sum over targets. Every target weighs the same, however many candidates or positives it has."""
-    if kind == "bce":
-        losses = functional.binary_cross_entropy_with_logits(scores, batch.labels, reduction="none")
-        weights = batch.mask.float()
-    else:
-        losses = -scores.masked_fill(~batch.mask, -1e9).log_softmax(1)
-        weights = batch.labels
-    return (losses * (weights / weights.sum(1, keepdim=True).clamp(min=1))).sum()
+    def summed_loss(self, batch: Batch, adapt: bool = True) -> Tensor:
+        """Return the loss summed over the batch's requests, with the interaction's penalty."""
+        embedded, objective = self.embed(batch), self.spec.schema.objective
+        labels = (batch.labels - objective.mean) / objective.std if objective.loss == "numeric" else batch.labels
+        loss = self._loss(self._outputs(embedded, adapt), labels.float(), batch.mask)
+        return sum(self.network.interaction.penalties(embedded), start=loss)

@@ -3,29 +3,20 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from ..data.errors import suggestion
 from ..data.settings import Bytes, Section
+from .registry import ENCODERS, INTERACTIONS, LISTWISE_LOSSES
 
-ENCODERS = {
-    "gru4rec": "quorank.modules.encoders.gru4rec:GRU4Rec",
-    "sasrec": "quorank.modules.encoders.sasrec:SASRec",
-    "hstu": "quorank.modules.encoders.hstu:HSTU",
-    "narm": "quorank.modules.encoders.narm:NARM",
-    "nextitnet": "quorank.modules.encoders.nextitnet:NextItNet",
-    "srgnn": "quorank.modules.encoders.srgnn:SRGNN",
-    "shan": "quorank.modules.encoders.shan:SHAN",
-    "mf": "quorank.modules.encoders.mf:MF",
-}
-ENCODERS_WITH_USER_ID = ("mf", "shan")
 Combine = Literal["sum", "product", "concat", "features", "path"]
 Operation = Literal["mlp", "pairs", "cross", "self_attention"]
 
 
 class ModelSettings(Section):
-    encoder: str = "gru4rec"
-    """gru4rec, sasrec, hstu, narm, nextitnet, srgnn, shan, mf, or your own as package.module:Class."""
+    """The settings `model.*`."""
+
+    encoder: str = Field(default="gru4rec", description=f"{', '.join(ENCODERS)}, or your own as package.module:Class.")
     dim: PositiveInt = Field(default=64, multiple_of=4, le=4096)
     """Width of every embedding."""
     hidden: PositiveInt = 128
@@ -34,16 +25,23 @@ class ModelSettings(Section):
     """Blocks of sasrec, hstu and nextitnet."""
     heads: PositiveInt = 2
     """Attention heads."""
+    interaction: str = Field(
+        default="auto",
+        description=f"How a candidate is scored: {', '.join(INTERACTIONS)}. "
+        "auto is model.head for a log, and table.model for a wide table.",
+    )
     head: Literal["mlp_dot", "mlp"] = "mlp_dot"
     """mlp is the paper's. mlp_dot adds the dot product of user and item."""
     head_hidden: PositiveInt = 32
     """Width of the head's hidden layer."""
-    loss: Literal["softmax", "bce"] = "softmax"
-    """Over each request's candidates. bce is the paper's."""
+    loss: str = Field(
+        default="softmax",
+        description=f"Over each request's candidates: {', '.join(LISTWISE_LOSSES)}. bce is the paper's.",
+    )
     dropout: float = Field(default=0.2, ge=0, le=0.9)
     """On the history's embeddings and inside the encoder."""
     features: bool = True
-    """Use the items' popularity and the data's item, user and context columns."""
+    """Use the items' popularity and the data's feature columns."""
 
     @field_validator("encoder")
     @classmethod
@@ -54,6 +52,14 @@ class ModelSettings(Section):
             raise ValueError(f"use {', '.join(ENCODERS)} or package.module:Class{suggestion(name, ENCODERS)}")
         return name
 
+    @field_validator("interaction", "loss")
+    @classmethod
+    def _registered(cls, name: str, info: ValidationInfo) -> str:
+        known = ["auto", *INTERACTIONS] if info.field_name == "interaction" else list(LISTWISE_LOSSES)
+        if name not in known:
+            raise ValueError(f"use {', '.join(known)}{suggestion(name, known)}")
+        return name
+
     @model_validator(mode="after")
     def _heads_divide(self) -> Self:
         if self.dim % self.heads:
@@ -62,6 +68,8 @@ class ModelSettings(Section):
 
 
 class TableModelSettings(Section):
+    """The settings `table.*`, of the linear model and the Deep Sparse Network."""
+
     model: Literal["dsn", "linear"] = "dsn"
     """For a wide table. dsn adds a Deep Sparse Network to the sparse linear model."""
     dim: PositiveInt = Field(default=16, multiple_of=4, le=1024)
@@ -99,19 +107,18 @@ class TableModelSettings(Section):
 
     @property
     def given_dims(self) -> dict[str, int]:
+        """The widths of `dims`, by feature."""
         return {name: int(width) for name, _, width in (entry.rpartition(":") for entry in self.dims)}
 
     @property
     def widths(self) -> list[int]:
-        """Those that a super-network tries for a field."""
+        """The widths that a super-network tries for a field."""
         return sorted({0, self.dim, *(4 << n for n in range(8) if 4 << n < self.dim)})
-
-    @property
-    def reads_numbers(self) -> bool:
-        return self.model == "dsn" if self.numbers == "auto" else self.numbers != "buckets"
 
 
 class AdapterShape(Section):
+    """The settings that decide an adapter's weights."""
+
     dim: PositiveInt = 64
     """Width of z, the summary of a candidate set."""
     summary: Literal["stochastic", "mean"] = "stochastic"
@@ -131,6 +138,8 @@ class AdapterShape(Section):
 
 
 class TableSettings(Section):
+    """The settings of one field's embedding tables."""
+
     kind: Literal["qr", "hash", "full"] = "qr"
     """qr gives each id its own mix of shared rows, hash shares whole rows, and full has a row for each id."""
     compression: Literal["auto"] | Annotated[float, Field(ge=1)] = "auto"
@@ -154,6 +163,8 @@ class TableSettings(Section):
 
 
 class EmbeddingSettings(TableSettings):
+    """The settings `embedding.*`."""
+
     order: Literal["arbitrary", "similarity"] = "arbitrary"
     """similarity numbers items so that alike ones share a quotient row."""
     damping: PositiveFloat = 2e-3
@@ -169,5 +180,6 @@ class EmbeddingSettings(TableSettings):
         return {name: TableSettings.model_validate(t).model_dump(exclude_unset=True) for name, t in tables.items()}
 
     def of(self, field: str) -> TableSettings:
+        """Return the settings that hold for one field."""
         shared = self.model_dump(include=set(TableSettings.model_fields))
         return TableSettings.model_validate(shared | self.tables.get(field, {}))

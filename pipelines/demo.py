@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ..data.folders import require_unused
-from ..data.prepare.log.preparation import prepare
+from ..data.prepare.prepare import prepare
 from ..data.prepare.settings import PrepareSettings
 from ..data.synthetic import write_synthetic_log
 from ..modules.embeddings.placement import has_torchrec

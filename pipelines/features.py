@@ -26,7 +26,7 @@ _WRITING_SECONDS, _WRITING_SECONDS_A_CELL = 1.0, 2e-7
 
 def _open(data: str | Path) -> Dataset:
     dataset = Dataset(Path(data))
-    if dataset.manifest.table is None:
+    if dataset.schema.has_history:
         raise QuorankError(f"{data} is a log; features are found on a wide table, and a log takes them by --features")
     dataset.check_files()
     return dataset
@@ -39,8 +39,7 @@ def find_features(
     started, dataset = time.monotonic(), _open(data)
     if not 0 < budget < math.inf or not set(kinds) <= {*KINDS, RECENT_RATES}:
         raise QuorankError(f"the budget must be a positive number of seconds, and the kinds among {', '.join(KINDS)}")
-    assert dataset.manifest.table
-    columns, rows = len(dataset.manifest.table.fitted), dataset.manifest.report.events
+    columns, rows = len(dataset.schema.features), dataset.manifest.report.events
     with deferring_signals(), publishing(Path(out)) as draft:
         search = None
 

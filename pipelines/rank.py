@@ -1,16 +1,19 @@
-"""`quorank rank`: stream a file of requests through an exported model."""
+"""`quorank rank`: stream a file of requests or rows through an exported model."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..data.encoding import CANDIDATES, USER_ID, RequestFile, require_known_ids, share_of
 from ..data.errors import QuorankError
+from ..data.featurizer.featurizer import USER_ID
+from ..data.featurizer.request_file import RequestFile
 from ..data.folders import replacing
-from ..data.settings import TextFormat
+from ..data.io.cells import CANDIDATES
+from ..data.settings import RequestFormat
 from .ranker import Ranker
 from .runtime.launch import check_devices, launch
 from .runtime.world import World
@@ -28,17 +31,15 @@ def rank(
     out: str | Path,
     adapter: bool = True,
     devices: int | None = None,
-    text: TextFormat | None = None,
+    options: RequestFormat | None = None,
 ) -> Counter[str]:
-    """Write a row for each request or table row to the Parquet file `out`. Return counts of them and of fallbacks."""
+    """Write a row for each row of `requests` to the Parquet file `out`. Return counts of them and of fallbacks."""
     _require_replaceable(Path(out))
-    work = "rank_on_ranks"
-    if ExportManifest.read(Path(model)).table:
-        # Reading and encoding the rows takes longer than scoring them, so one rank does it all.
-        if check_devices(devices):
-            raise QuorankError("a wide table is scored by one task; start only one")
-        work, devices = "score_rows", 1
-    return launch(f"{__name__}:{work}", (model, requests, Path(out), adapter, text), devices, TrainerSettings())
+    if not ExportManifest.read(Path(model)).spec.schema.has_history and check_devices(devices) is None:
+        # Encoding a table's rows takes longer than scoring them, and every rank would do it.
+        devices = devices or 1
+    arguments = Path(model), requests, Path(out), adapter, options or RequestFormat()
+    return launch(f"{__name__}:rank_on_ranks", arguments, devices, TrainerSettings())
 
 
 def _require_replaceable(out: Path) -> None:
@@ -55,40 +56,38 @@ def _require_replaceable(out: Path) -> None:
 
 
 def rank_on_ranks(
-    world: World, model: str | Path, requests: str | Path, out: Path, adapter: bool, text: TextFormat | None
+    world: World, model: Path, requests: str | Path, out: Path, adapter: bool, options: RequestFormat
 ) -> Counter[str]:
-    """Each rank holds the whole model and scores its share of every batch. Rank 0 puts the shares back in order."""
-    ranker = Ranker.load(model, world.device)
-    file = RequestFile(requests, ranker.encoder, labelled=False, text=text)
-    schema = ranker.rank_table(file.empty).schema
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with world.scratch(out.parent, ".quorank-rank-") as scratch:
-        with pa.ipc.new_stream(str(scratch / str(world.rank)), schema) as shares:
-            for batch in file:
-                ranked = ranker.rank_table(share_of(batch, world.rank, world.ranks), adapter)
-                shares.write_batch(
-                    pa.record_batch([column.combine_chunks() for column in ranked.columns], schema=schema)
-                )
-        tally = sum(world.gather(ranker.tally), Counter[str]())
+    """Score a share of every part of the file with the whole model. Rank 0 writes the parts, in order."""
+    file = RequestFile(requests, ExportManifest.read(model).spec.schema, options)
+    ranker = TableRanker.load(model, world.device) if file.as_rows else Ranker.load(model, world.device)
+    file.open_for(ranker.featurizer, labelled=False)
+    answer = _answerer(ranker, file, world, adapter)
+    empty = answer(file.empty)
+    with ExitStack() as stack:
+        writer = None
         if world.rank == 0:
-            require_known_ids(tally, requests)
-            with replacing(out) as draft, pq.ParquetWriter(draft, schema) as writer:
-                for batches in zip(*(_batches(scratch / str(rank)) for rank in range(world.ranks)), strict=True):
-                    writer.write_table(pa.Table.from_batches(batches))
+            writer = stack.enter_context(pq.ParquetWriter(stack.enter_context(replacing(out)), empty.schema))
+        for part in map(answer, file):
+            if writer is not None:
+                writer.write_table(part)
+        # Every rank featurises all rows, but only its share of lists.
+        tally = ranker.tally if file.as_rows else sum(world.gather(ranker.tally), Counter[str]())
+        ranker.featurizer.require_known(tally, file.source.location)
     return tally
 
 
-def score_rows(
-    world: World, model: str | Path, rows: str | Path, out: Path, adapter: bool, text: TextFormat | None
-) -> Counter[str]:
-    ranker = TableRanker.load(model, world.device)
-    parts = ranker.score_file(rows, text, adapter)
-    with replacing(out) as draft, pq.ParquetWriter(draft, next(parts).schema.with_metadata(_SCORED)) as writer:
-        for part in parts:
-            writer.write_table(part)
-    return ranker.tally
+def _answerer(
+    ranker: Ranker | TableRanker, file: RequestFile, world: World, adapter: bool
+) -> Callable[[pa.Table], pa.Table]:
+    if isinstance(ranker, TableRanker):
+        return lambda rows: pa.table(
+            {name: rows[ours] for ours, name in file.ids.items()} | {"score": ranker.score(rows, adapter, world)},
+            metadata=_SCORED,
+        )
 
+    def answer(lists: pa.Table) -> pa.Table:
+        start, stop = (len(lists) * rank // world.ranks for rank in (world.rank, world.rank + 1))
+        return pa.concat_tables(world.gather(ranker.rank_table(lists[start:stop], adapter)))
 
-def _batches(path: Path) -> Iterator[pa.RecordBatch]:
-    with pa.ipc.open_stream(str(path)) as reader:
-        yield from reader
+    return answer

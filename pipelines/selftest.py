@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ..data.errors import QuorankError
-from ..data.prepare.log.preparation import prepare
+from ..data.prepare.prepare import prepare
 from ..data.prepare.settings import PrepareSettings
 from ..data.synthetic import write_synthetic_log
 from ..modules.embeddings.placement import INSTALL_TORCHREC, has_torchrec

@@ -64,8 +64,8 @@ def sasrec(w, history, layers=2, heads=2):
 
 def scores(w, encoder, history, candidates, dot, adapted):
     """`history` and `candidates` are lists of item vectors."""
-    w1, b1 = w["network.head.first.weight"], w["network.head.first.bias"]
-    w2, b2 = w["network.head.second.weight"][0], w.get("network.head.second.bias", w1.new_zeros(1))
+    w1, b1 = w["network.interaction.first.weight"], w["network.interaction.first.bias"]
+    w2, b2 = w["network.interaction.second.weight"][0], w.get("network.interaction.second.bias", w1.new_zeros(1))
     w_dot = float(dot)
     if adapted:
         r = torch.stack([mlp(w, "adapter.summary.per_item", norm(q)) for q in candidates]).mean(0)
@@ -78,7 +78,7 @@ def scores(w, encoder, history, candidates, dot, adapted):
             return sum(a * slot for a, slot in zip(alpha, w[f"adapter.patches.{name}.slots"], strict=True))
 
         w1, b1, w2 = w1 * (1 + patch("weight1").view_as(w1)), b1 + patch("bias1"), w2 * (1 + patch("weight2"))
-        b2 = b2 + patch("bias2") if "network.head.second.bias" in w else b2
+        b2 = b2 + patch("bias2") if "network.interaction.second.bias" in w else b2
         w_dot = 1 + patch("dot") if dot else 0
     p = encoder(w, history) if history else w["network.no_history"][0]
     return torch.cat([w2 @ (w1 @ torch.cat([p, q]) + b1).relu() + b2 + (p * w_dot * q).sum() for q in candidates])

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import torch
 
 from quorank.data.dataset import Dataset
-from quorank.data.prepare.log.preparation import prepare
+from quorank.data.prepare.prepare import prepare
 from quorank.data.prepare.settings import PrepareSettings
 from quorank.pipelines.runs.checkpoints import read_state
 from quorank.pipelines.runs.history import read_history

@@ -5,6 +5,7 @@ import errno
 import torch
 
 from quorank.data.errors import TrainingFailed
+from quorank.data.settings import RequestFormat
 from quorank.pipelines.evaluation.on_ranks import evaluate_on_ranks
 from quorank.pipelines.runs import checkpoints
 from quorank.pipelines.runs.building import build_model
@@ -25,7 +26,7 @@ def train_and_evaluate(world, folders, run, requests):
     train_all(world, folders)
     shards = build_model(Run.open(folders[0]), world).tables.state()["item__quotient.weight"]
     held = world.gather(sum(len(shard.tensor) for shard in shards.local_shards()))
-    return held, [evaluate_on_ranks(world, run, "test", file, None) for file in (None, *requests)]
+    return held, [evaluate_on_ranks(world, run, "test", file, RequestFormat()) for file in (None, *requests)]
 
 
 def reshard_and_train(world, copies, folders):

@@ -6,7 +6,8 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from helpers import prepared
 
-from quorank.data.table.rows import Rows
+from quorank.data.requests import NUMBERS, RequestSet
+from quorank.data.schema import PACKED
 
 
 def table_of(folder, rows, **options):
@@ -34,6 +35,10 @@ def without(columns, *names):
     return {name: values for name, values in columns.items() if name not in names}
 
 
+def as_rows(requests):
+    values = requests.features["candidate"]
+    return np.hstack([values[key] for key in (PACKED, NUMBERS) if key in values])
+
+
 def stored_rows(data, split):
-    rows = Rows.from_arrow(pq.read_table(data.folder / split))
-    return sorted(map(tuple, np.hstack([rows.ids, rows.numbers])))
+    return sorted(map(tuple, as_rows(RequestSet.from_arrow(pq.read_table(data.folder / split)))))

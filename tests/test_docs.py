@@ -52,7 +52,14 @@ def write_inputs(folder):
         for row in rows[::2]
     ]
     shown = [
-        {"request_id": number, "user_id": r["user_id"], "timestamp": r["timestamp"], "item_id": item, "clicked": label}
+        {
+            "request_id": number,
+            "user_id": r["user_id"],
+            "timestamp": r["timestamp"],
+            "item_id": item,
+            "clicked": label,
+            "price": item / 7,
+        }
         for number, r in enumerate(lists)
         for item, label in zip(r["candidates"], r["labels"], strict=True)
     ]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from quorank.data.dataset import Dataset
-from quorank.data.prepare.log.preparation import prepare
+from quorank.data.prepare.prepare import prepare
 from quorank.data.prepare.settings import PrepareSettings
 from quorank.pipelines.settings import Settings, settings_from
 

@@ -15,11 +15,11 @@ from quorank.data.loading.blocks import EventOrder
 from quorank.data.loading.pools import Pools
 from quorank.data.loading.sampler import Sampler
 from quorank.data.loading.stream import training_stream
+from quorank.pipelines.evaluation.held_out import validate
 from quorank.pipelines.runs.building import add_adapter, build_model
 from quorank.pipelines.runs.history import read_history
 from quorank.pipelines.runs.run import Run
 from quorank.pipelines.runtime.world import joined
-from quorank.pipelines.scoring import validate
 from quorank.pipelines.train import train
 from quorank.pipelines.training.feed import Feed
 from quorank.slurm.environment import Place
@@ -58,7 +58,7 @@ def _plain_at(bench: Bench, log: str, encoder: str, history: int, stage: str, si
     requests = training_stream(data, EventOrder(history), sampler, size, seed=0).requests(0)
     arrays = requests.sequences.padded(0, history), np.maximum(requests.candidates, 0), requests.user, requests.labels
     *batch, labels = (torch.tensor(array, device=bench.device).long() for array in arrays)
-    items, users = (data.catalogue.fields[name].size for name in ("item", "user"))
+    items, users = (data.catalogue.features[name].size for name in ("item", "user"))
     model = Plain(items, users, encoder, history, adapted=stage != "base").to(bench.device).train(stage != "evaluation")
     optimizer = torch.optim.Adam([parameter for parameter in model.parameters() if parameter.requires_grad])
 

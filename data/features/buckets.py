@@ -31,7 +31,9 @@ def fit_edges(values: np.ndarray, buckets: int) -> list[float]:
     if buckets >= 8 and len(ordered):
         low, first, third, high = np.quantile(ordered, [_TAIL, 0.25, 0.75, 1 - _TAIL])
         low, high = min(low, first - 3 * (third - first)), max(high, third + 3 * (third - first))
-        edges += [float(low)] * bool(ordered[0] < low) + ordered[ordered > high][:1].tolist()
+        edges += ordered[ordered > high][:1].tolist()
+        if ordered[0] < low:
+            edges.append(float(low))
     return sorted(set(edges))
 
 

@@ -3,25 +3,25 @@
 import re
 from typing import Any
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numba import njit
 
 from ..errors import QuorankError
-from ..hashing import mix
+from ..hashing import mix, numbered
 from ..io.cells import NO, YES, Cells, category_text, numbers_of, without_gaps
-from ..io.times import read_clock
+from ..io.times import parse_times
 from ..jagged import Jagged
-from ..schema import Field
-from ..table.schema import Column, Target
+from ..schema import Column, Objective
+from .kinds import list_tokens
 
 MISSING = np.uint64(0)
 """The key of an empty cell."""
 
 
 def named_like_an_id(name: str) -> bool:
+    """Tell whether a column's name is like `shop_id` or `shopId`."""
     return bool(re.search(r"(?i:(^|[\W_])(id|uuid|guid))$|[a-z]I[dD]$", name))
 
 
@@ -37,7 +37,7 @@ def _hash_texts(content: np.ndarray, offsets: np.ndarray) -> np.ndarray:
 
 
 def keys_of(cells: Cells, name: str, exact: bool = False) -> np.ndarray:
-    """Letter case counts only in ids."""
+    """Hash each cell's text. Letter case counts only in ids, or if `exact` is set."""
     try:
         coded = pc.dictionary_encode(pa.chunked_array(cells).combine_chunks(), null_encoding="encode")
     except pa.ArrowNotImplementedError as error:
@@ -55,8 +55,13 @@ def keys_of(cells: Cells, name: str, exact: bool = False) -> np.ndarray:
     return np.where(np.asarray(text.is_null()), MISSING, keys)[np.asarray(coded.indices)]
 
 
+def request_numbers(group_keys: np.ndarray) -> np.ndarray:
+    """Number groups in order of appearance. A row that has no group stands alone."""
+    return numbered(np.where(group_keys == MISSING, np.arange(len(group_keys), dtype=np.uint64), group_keys))[0]
+
+
 def unit_since_1970(numbers: np.ndarray) -> float | None:
-    """How many of them make a second, if all are plausible dates."""
+    """Say how many of the numbers' units make a second, if all are plausible dates."""
     numbers = numbers[~np.isnan(numbers)]
     return next((unit for unit in (1, 1e3, 1e6, 1e9) if (abs(numbers / unit - 2e9) < 1.7e9).all()), None)
 
@@ -71,11 +76,8 @@ def read_times(
     if pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type):
         cells = without_gaps(cells)
     usual = known.reading if known else None if strict else time_format
-    with duckdb.connect() as db:
-        db.execute("SET TimeZone = 'UTC'")
-        db.register("cells", pa.table({"time": cells.cast(pa.float64()) if pa.types.is_null(cells.type) else cells}))
-        clock = read_clock(db, "cells", f"column {name!r}", time_format if strict else None, usual)
-        times = np.asarray(db.sql(f"SELECT ({clock.sql})::DOUBLE FROM cells").to_arrow_table()[0])
+    parsed, clock = parse_times(cells, f"column {name!r}", time_format if strict else None, usual)
+    times = np.asarray(parsed.cast(pa.float64(), safe=False))
     present = times[~np.isnan(times)]
     unit = 1e6 if clock.dates else unit_since_1970(present)
     if known and len(present) and (unit is None if known.dates else clock.dates):
@@ -85,15 +87,14 @@ def read_times(
 
 
 def read_values(cells: Cells, column: Column, separator: str) -> Any:
-    """An array, or for a multi-valued column jagged keys with at least one in each row."""
+    """Read a column by its role: as an array, or as jagged keys with at least one in each row."""
     match column.role:
         case "numeric":
             return numbers_of(cells, f"column {column.name!r}")
         case "time":
             return read_times(cells, column.name, None, column)[0]
         case "multi":
-            field = Field(name="", owner="context", kind="multi", column=column.name, separator=separator)
-            tokens, lengths = field.tokens(cells)
+            tokens, lengths = list_tokens(cells, column.name, separator)
             keys = keys_of(tokens, column.name)
             return Jagged.from_lengths(keys, lengths).keep(keys != MISSING).fill_empty(0)
     return keys_of(cells, column.name)
@@ -104,7 +105,8 @@ def _words(cells: Cells, name: str) -> Cells:
     return pc.replace_substring_regex(words, r"^(-?\d+)[.,]0{1,2}$", r"\1")
 
 
-def infer_target(cells: Cells, name: str, positive: str | None) -> Target:
+def infer_objective(cells: Cells, name: str, positive: str | None) -> Objective:
+    """Decide whether a column's labels are binary or numeric."""
     distinct = pc.unique(_words(pc.unique(cells), name)).drop_null()
     words = sorted(distinct[:3].to_pylist())
     if len(words) < 2:
@@ -114,10 +116,10 @@ def infer_target(cells: Cells, name: str, positive: str | None) -> Target:
     if positive is not None:
         if len(words) > 2 or (positive := positive.strip().lower()) not in words:
             raise QuorankError(f"--positive must be one of two labels, but column {name!r} holds {', '.join(words)}")
-        return Target(column=name, task="binary", classes=(words[1 - words.index(positive)], positive))
+        return Objective(label=name, loss="binary", classes=(words[1 - words.index(positive)], positive))
     found = set(distinct[:20].to_pylist())
     if found <= {*YES, *NO} and found & {*YES} and not {"0", "-1"} <= found:
-        return Target(column=name, task="binary")
+        return Objective(label=name, loss="binary")
     try:
         numbers = numbers_of(distinct, f"the label column {name!r}")
     except QuorankError as error:
@@ -125,18 +127,20 @@ def infer_target(cells: Cells, name: str, positive: str | None) -> Target:
             raise QuorankError(f"the labels are {' and '.join(words)}; say which is wanted with --positive") from error
         raise QuorankError(f"{error}; labels are numbers, or two classes") from error
     if len(words) == 2:
-        return Target(column=name, task="binary", classes=tuple(distinct.take(numbers.argsort()).to_pylist()))
-    return Target(column=name, task="numeric")
+        return Objective(label=name, loss="binary", classes=tuple(distinct.take(numbers.argsort()).to_pylist()))
+    return Objective(label=name, loss="numeric")
 
 
-def read_labels(cells: Cells, target: Target) -> np.ndarray:
-    """NaN where there is none."""
-    if target.task == "numeric":
-        labels = numbers_of(cells, f"column {target.column!r}")
+def read_labels(cells: Cells, objective: Objective) -> np.ndarray:
+    """Read labels as numbers, with NaN where there is none."""
+    if objective.loss == "numeric":
+        labels = numbers_of(cells, f"column {objective.label!r}")
         return np.where(np.isfinite(labels), labels, np.nan)
-    no, yes = ([word] for word in target.classes) if target.classes else (NO, YES)
-    words = _words(cells, target.column)
-    place = pc.index_in(words, pa.array([*no, *yes], pa.large_string()))
-    for word in words.filter(pc.and_(place.is_null(), words.is_valid()))[:1]:
-        raise QuorankError(f"column {target.column!r} holds {word.as_py()!r}; labels must be {no[0]} or {yes[0]}")
-    return np.asarray(pc.greater_equal(place, len(no)).cast(pa.float64()))
+    no, yes = ([word] for word in objective.classes) if objective.classes else (NO, YES)
+    words = _words(cells, objective.label)
+    index = pc.index_in(words, pa.array([*no, *yes], pa.large_string()))
+    if len(others := words.filter(pc.and_(index.is_null(), words.is_valid()))):
+        raise QuorankError(
+            f"column {objective.label!r} holds {others[0].as_py()!r}; labels must be {no[0]} or {yes[0]}"
+        )
+    return np.asarray(pc.greater_equal(index, len(no)).cast(pa.float64()))

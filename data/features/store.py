@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..jagged import Jagged
-from ..table.schema import Schema
+from ..schema import Schema
 
 FOLDER = "columns"
 
@@ -30,4 +30,4 @@ class ColumnStore:
         return Jagged.from_arrow(values) if pa.types.is_nested(values.type) else np.asarray(values)
 
     def column(self, schema: Schema, name: str) -> Any:
-        return self.read("label" if name == schema.target.column else schema.columns.index(schema.column(name)))
+        return self.read("label" if name == schema.objective.label else schema.columns.index(schema.column(name)))

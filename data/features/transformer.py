@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..hashing import combined
-from ..table.schema import Schema
+from ..schema import Schema
 from ..transforms import Transform
 from .buckets import buckets_of, fit_edges
 from .temporal import window_statistic
@@ -54,14 +54,14 @@ class Transformer:
 
     def _statistic(self, feature: Transform) -> np.ndarray:
         assert feature.statistic and feature.by and feature.window and self._schema.time
-        of = self._schema.target.column if feature.statistic == "rate" else feature.column
+        of = self._schema.objective.label if feature.statistic == "rate" else feature.column
         names = [self._schema.time, feature.by, *filter(None, [of])]
         given = [self._column(name) for name in names]
         result, columns = np.full(len(given[0]), np.nan), [column[self._order] for column in given]
 
         def compute(times: np.ndarray, keys: np.ndarray, values: np.ndarray | None = None) -> np.ndarray:
             assert feature.statistic and feature.window
-            return window_statistic(feature.statistic, times, keys, values, feature.window, self._schema.target.mean)
+            return window_statistic(feature.statistic, times, keys, values, feature.window, self._schema.objective.mean)
 
         if self._history is None or not len(self._order):
             result[self._order] = compute(*columns)

@@ -1,4 +1,4 @@
-"""A field is anything that gets an embedding: item ids, user ids, or a column about items, users or context."""
+"""Read the cells of a column as ids, lists, numbers or labels, however people have spelled them."""
 
 from typing import TypeAlias
 
@@ -7,7 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..errors import QuorankError
+from ..jagged import list_lengths
 
+CANDIDATES, LABELS, SOURCE = "candidates", "labels", "source"
+"""The standard columns of a file with a row for each request."""
 MAX_FIELD_VALUES = 1024
 """Most values in one cell of a multi-valued column."""
 _GROUP_MARK = "[ '\u00a0\u202f]"
@@ -51,11 +54,12 @@ def as_text(ids: Cells, what: str) -> Cells:
 
 
 def is_list(column: Cells) -> bool:
+    """Tell whether the cells are typed as lists."""
     return isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
 def category_text(column: Cells, what: str) -> Cells:
-    """Like `as_text`, but any number may name a category."""
+    """Spell cells as `as_text` does, except that any number may name a category."""
     if pa.types.is_floating(column.type):
         column = pc.if_else(pc.is_nan(column), None, column).cast(pa.large_string())
     return as_text(column, what)
@@ -77,8 +81,13 @@ def split_cells(column: Cells, separator: str, what: str) -> Cells:
 
 
 def without_gaps(text: Cells) -> Cells:
-    """Where a number or date is expected, the usual words for none are missing values."""
+    """Turn the usual words for none into missing values, where a number or a date is expected."""
     return pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(_NOT_A_NUMBER)), None, text)
+
+
+def _first_like(text: Cells, pattern: str) -> str | None:
+    found = text.filter(pc.match_substring_regex(text, pattern))
+    return found[0].as_py() if len(found) else None
 
 
 def _plain_numbers(text: Cells, what: str) -> Cells:
@@ -89,11 +98,10 @@ def _plain_numbers(text: Cells, what: str) -> Cells:
         text = pc.replace_substring_regex(text, _GROUP_MARK + r"(\d{3})\b", r"\1")
     if not pc.any(pc.match_substring(text, ",")).as_py():
         return text
-    for value in text.filter(pc.match_substring_regex(text, r"^[+-]?[1-9]\d{0,2},\d{3}$"))[:1]:
+    if value := _first_like(text, r"^[+-]?[1-9]\d{0,2},\d{3}$"):
         raise QuorankError(f"{what} holds {value}, where the comma may be a decimal point or not; save it without one")
-    if pc.any(pc.match_substring_regex(text, r"^[^,]*,\d+$")).as_py():
-        for value in text.filter(pc.match_substring_regex(text, r"^[+-]?[1-9]\d{0,2}\.\d{3}$"))[:1]:
-            raise QuorankError(f"{what} has decimal commas, so the point in {value} may group digits; save it without")
+    if _first_like(text, r"^[^,]*,\d+$") and (value := _first_like(text, r"^[+-]?[1-9]\d{0,2}\.\d{3}$")):
+        raise QuorankError(f"{what} has decimal commas, so the point in {value} may group digits; save it without")
     for form, grouping in ((r"\d{1,3}(,\d{3})+(\.\d+|,\d{3})", ","), (r"\d{1,3}(\.\d{3})+,\d+", ".")):
         text = pc.if_else(
             pc.match_substring_regex(text, f"^[+-]?{form}$"), pc.replace_substring(text, grouping, ""), text
@@ -117,11 +125,30 @@ def numbers_of(column: Cells, what: str) -> np.ndarray:
 
 
 def are_numbers(text: Cells) -> bool:
-    """A few stray words among numbers are an error to report, not a reason to treat them all as names."""
+    """Tell whether text holds numbers. A few stray words are an error to report, and do not make them names."""
     text = without_gaps(text).drop_null()
     share = share_like(pc.replace_substring_regex(text, _GROUP_MARK + r"(\d{3})\b", r"_\1"), _NUMBER)
     return (share == 1 or (share > 0.9 and pc.count_distinct(text).as_py() > 32)) and not share_like(text, r"^0\d+$")
 
 
 def share_like(text: Cells, pattern: str) -> float:
+    """Return the share of cells that match a regular expression."""
     return pc.mean(pc.match_substring_regex(text, pattern)).as_py() or 0.0
+
+
+def aligned(lists: Cells, lengths: np.ndarray, name: str, other: str) -> Cells:
+    """Flatten the lists of column `name`, which must be as long as those of the column `other`."""
+    if (list_lengths(lists) != lengths).any():
+        raise QuorankError(f"a request's {name} and {other} differ in number; give one for each")
+    return pc.list_flatten(lists)
+
+
+def binary_labels(column: Cells, what: str) -> np.ndarray:
+    """Read labels as 0 and 1, and refuse any that are missing."""
+    text = pc.utf8_lower(category_text(column, what))
+    index = pc.index_in(text, pa.array([*NO, *YES], pa.large_string()))
+    if index.null_count:
+        raise QuorankError(f"{what} holds {text.filter(index.is_null())[0].as_py()!r}; labels must be 0 or 1")
+    if {"0", "-1"} <= set(pc.unique(text).to_pylist()):
+        raise QuorankError(f"{what} holds both 0 and -1; labels must be 0 or 1")
+    return (np.asarray(index) >= len(NO)).astype(np.int8)

@@ -1,12 +1,19 @@
-"""Choose the SQL that turns a time column into an exactly ordered number."""
+"""Turn a time column into an exactly ordered number. DuckDB is imported only where there is text to read."""
+
+from __future__ import annotations
 
 import datetime as dt
 import re
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import duckdb
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..errors import QuorankError
+from .cells import Cells
+
+if TYPE_CHECKING:
+    import duckdb
 
 _UNREADABLE_SHARE = 0.01
 _DATES = [
@@ -22,6 +29,8 @@ _TEXT = "trim(time)"
 
 
 class Clock(NamedTuple):
+    """How to read one time column."""
+
     sql: str
     """Gives NULL for a time that is missing or unreadable."""
     dates: bool
@@ -33,7 +42,7 @@ class Clock(NamedTuple):
 
 
 def read_cutoffs(validation_from: str | None, test_from: str | None, dates: bool) -> list[float] | None:
-    """The times at which the held-out splits begin, if the user gave them."""
+    """Read the times at which the held-out splits begin, if the user gave them."""
     if not (validation_from or test_from):
         return None
     if not (validation_from and test_from):
@@ -56,6 +65,7 @@ def _read_cutoff(text: str, dates: bool, option: str) -> float:
 
 
 def microseconds(moment: dt.datetime) -> int:
+    """Count the microseconds since 1970. A moment without a zone is in UTC."""
     return round(moment.replace(tzinfo=moment.tzinfo or dt.UTC).timestamp() * 1e6)
 
 
@@ -81,10 +91,37 @@ def _readings() -> dict[str, str]:
     return readings
 
 
+def same_units(one: float, other: float) -> bool:
+    """Tell whether the latest times of two files may be in one unit, unlike seconds beside milliseconds."""
+    small, large = sorted([one, other])
+    return large <= 1e8 or large <= 100 * small
+
+
+def parse_times(
+    cells: Cells, what: str, time_format: str | None = None, usual: str | None = None
+) -> tuple[Cells, Clock]:
+    """Read a column that is in memory as `read_clock` would, into int64 or float64 with nulls."""
+    if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
+        return cells.cast(pa.timestamp("us"), safe=False).cast(pa.int64()), Clock("", True)
+    if pa.types.is_signed_integer(cells.type) or pa.types.is_null(cells.type):
+        return cells.cast(pa.int64()), Clock("", False)
+    if pa.types.is_floating(cells.type):
+        return pc.if_else(pc.is_finite(cells), cells.cast(pa.float64()), None), Clock("", False)
+    import duckdb
+
+    with duckdb.connect() as db:
+        db.execute("SET TimeZone = 'UTC'")
+        db.register("cells", pa.table({"time": cells}))
+        clock = read_clock(db, "cells", what, time_format, usual)
+        return db.sql(f"SELECT {clock.sql} FROM cells").to_arrow_table()[0], clock
+
+
 def read_clock(
     db: duckdb.DuckDBPyConnection, table: str, what: str, time_format: str | None, usual: str | None = None
 ) -> Clock:
     """Decide how to read the column `time` of a table. The `usual` reading wins if it reads everything."""
+    import duckdb
+
     kind = str(db.sql(f"SELECT time FROM {table}").types[0])
     if kind.startswith(("TIMESTAMP", "DATE")):
         return Clock("epoch_us(time)", True, "epoch_ns(time) % 1000" if "_NS" in kind else "0")
@@ -130,10 +167,10 @@ def _for_text(db: duckdb.DuckDBPyConnection, table: str, what: str, readings: di
         # Most dates like 30/01/24 could also begin with the year, but would then be strewn over decades.
         if rival.startswith("%y") and (span(rival) == span(best) or span(rival) > max(span(best), _DECADE)):
             continue
-        for (value,) in db.sql(
+        if clash := db.sql(
             f"SELECT time FROM {present} WHERE {readings[best]} <> {readings[rival]} LIMIT 1"
         ).fetchall():
             raise QuorankError(
-                f"{what} is ambiguous: {value!r} fits both {best} and {rival}; choose with --time-format"
+                f"{what} is ambiguous: {clash[0][0]!r} fits both {best} and {rival}; choose with --time-format"
             )
     return Clock(readings[best], best not in _PLAIN, reading=best)

@@ -6,29 +6,17 @@ from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from ..dataset import CONTEXT_PREFIX
 from ..jagged import Jagged, ranges
-from ..requests import Requests
+from ..requests import Requests, RequestSet, stored_features, take_values
 from ..settings import MAX_HISTORY
-from .sampler import PADDING, Sampler, Seen
+from .sampler import Sampler, Seen
 
 
 class Block(Protocol):
+    """Gives the requests of any range of its targets."""
+
     def requests(self, start: int, stop: int) -> Requests: ...
-
-
-def order_of(count: int, key: int | None) -> np.ndarray:
-    return np.arange(count) if key is None else np.random.default_rng(key).permutation(count)
-
-
-def _flat(lists: pa.ChunkedArray) -> Jagged:
-    return Jagged.from_arrow(pc.list_flatten(lists))
-
-
-def _context_of(table: pa.Table) -> dict[str, Jagged]:
-    return {n.removeprefix(CONTEXT_PREFIX): _flat(table[n]) for n in table.column_names if n.startswith(CONTEXT_PREFIX)}
 
 
 @dataclass(frozen=True)
@@ -76,7 +64,7 @@ class EventBlock:
 
     def __init__(self, table: pa.Table, order: EventOrder, sampler: Sampler, key: int) -> None:
         self._events = Jagged.from_arrow(table["items"])
-        self._users, self._context = np.asarray(table["user"]), _context_of(table)
+        self._users, self._features = np.asarray(table["user"]), stored_features(table)
         self._seen = Seen(self._events)
         self._row, self._start, self._end = order.lay_out(self._events.lengths, np.random.default_rng(key))
         self._shared, self._sampler, self._key = order.shared, sampler, key
@@ -88,8 +76,11 @@ class EventBlock:
             closes[:-1] = (row[1:] != row[:-1]) | (first[1:] != first[:-1])
         event = self._events.offsets[row] + end
         draw = self._sampler.draw(self._seen, row, self._events.values[event], self._key, event)
+        lengths = end[closes] - first[closes]
+        history = ranges(event[closes] - lengths, lengths)
+        rows = {"request": event, "event": history}
         return Requests(
-            sequences=self._events.slices(row[closes], first[closes], end[closes]),
+            sequences=Jagged.from_lengths(self._events.values[history], lengths),
             sequence=np.cumsum(closes) - closes,
             end=end - first,
             user=self._users[row],
@@ -97,39 +88,21 @@ class EventBlock:
             labels=draw.labels,
             source=draw.source,
             past_events=end,
-            context={name: cells.take(event) for name, cells in self._context.items()},
+            features={scope: take_values(values, rows[scope]) for scope, values in self._features.items()},
             fallbacks=draw.fallbacks,
         )
 
 
 class RequestBlock:
-    """Users' sequences with their first `count` stored requests, in file order or shuffled by `key`."""
+    """The first `count` stored requests of a block, in file order or shuffled by `key`."""
 
     def __init__(self, table: pa.Table, max_history: int, key: int | None = None, count: int | None = None) -> None:
-        self._events, ends = Jagged.from_arrow(table["items"]), Jagged.from_arrow(table["ends"])
-        self._row, self._end = ends.row_of_value, ends.values.astype(np.int64)
-        self._candidates, self._labels = _flat(table["candidates"]), _flat(table["labels"])
-        self._users, self._sources = np.asarray(table["user"]), Jagged.from_arrow(table["source"]).values
-        self._context, self._max_history = _context_of(table), max_history
-        self._order = order_of(len(self._end) if count is None else count, key)
+        self._stored, self._max_history = RequestSet.from_arrow(table), max_history
+        count = len(self._stored) if count is None else count
+        self._order = np.arange(count) if key is None else np.random.default_rng(key).permutation(count)
 
-    def histories(self, start: int, stop: int, longest: int) -> Jagged:
-        chosen = self._order[start:stop]
-        return self._events.slices(self._row[chosen], np.maximum(self._end[chosen] - longest, 0), self._end[chosen])
-
-    def requests(self, start: int, stop: int) -> Requests:
-        chosen, histories = self._order[start:stop], self.histories(start, stop, self._max_history)
-        return Requests(
-            sequences=histories,
-            sequence=np.arange(len(chosen)),
-            end=histories.lengths,
-            user=self._users[self._row[chosen]],
-            candidates=self._candidates.take(chosen).padded(PADDING),
-            labels=self._labels.take(chosen).padded(0),
-            source=self._sources[chosen],
-            past_events=self._end[chosen],
-            context={name: cells.take(chosen) for name, cells in self._context.items()},
-        )
+    def requests(self, start: int, stop: int, max_history: int | None = None) -> Requests:
+        return self._stored.take(self._order[start:stop], max_history or self._max_history)[0]
 
 
 @dataclass(frozen=True)
@@ -142,6 +115,6 @@ class ResampledBlock:
 
     def requests(self, start: int, stop: int) -> Requests:
         stored, rows = self.block.requests(start, stop), np.arange(stop - start)
-        seen = Seen(self.block.histories(start, stop, MAX_HISTORY))
+        seen = Seen(self.block.requests(start, stop, MAX_HISTORY).sequences)
         draw = self.sampler.draw(seen, rows, stored.candidates[rows, stored.labels.argmax(1)], self.key, start + rows)
         return replace(stored, candidates=draw.candidates, labels=draw.labels, source=draw.source)

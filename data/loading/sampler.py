@@ -9,15 +9,16 @@ from numba import njit
 
 from ..hashing import Integer, below, mix, slot_of
 from ..jagged import Jagged
+from ..requests import PADDING
 from .pools import Pools
 
-PADDING = -1
-"""Fills the places of a candidate set that hold no candidate."""
 _TRIES = 48
 _SLOTS_PER_EVENT = 4
 
 
 class Strategy(IntEnum):
+    """How negatives are drawn."""
+
     MIXER = 0
     """Ada-Ranker's distribution mixer. The others never look at the positive."""
     POPULARITY = 1
@@ -32,6 +33,8 @@ _RECENT = 5
 
 
 class Draw(NamedTuple):
+    """The candidate sets of some targets."""
+
     candidates: np.ndarray
     """[targets, 1 + negatives], the positive first."""
     source: np.ndarray
@@ -56,6 +59,8 @@ class Seen:
 
 @dataclass(frozen=True)
 class Sampler:
+    """Draws the negatives of events."""
+
     pools: Pools
     negatives: int
     strategy: Strategy = Strategy.MIXER

@@ -146,7 +146,7 @@ def neighbours(data: Dataset) -> np.ndarray:
 
     The shape is [items, k], and 0 stands for none.
     """
-    size = data.catalogue.fields[ITEM].size
+    size = data.catalogue.features[ITEM].size
     table, offered = np.zeros((size, _NEIGHBOURS), np.int32), np.zeros(size, np.int64)
     for events in _sequences(data):
         _offer_neighbours(np.array(events.values), events.offsets, table, offered)

@@ -12,7 +12,6 @@ import numpy as np
 from ..dataset import Dataset, Split
 from ..hashing import key_of
 from ..requests import Requests
-from ..table.blocks import RowBlock
 from .blocks import Block, EventBlock, EventOrder, RequestBlock, ResampledBlock
 from .epoch import EpochPlan
 from .sampler import Sampler
@@ -47,6 +46,7 @@ class Stream:
         return EpochPlan(blocks, self._targets[blocks], self._batch_size)
 
     def global_size(self, step: int) -> int:
+        """Count a step's requests over all ranks."""
         epoch, step = divmod(step, self.steps_per_epoch)
         return self._plan(epoch).batch_size(step)
 
@@ -68,6 +68,8 @@ class Stream:
 def training_stream(
     data: Dataset, order: EventOrder, sampler: Sampler, batch_size: int, seed: int, rank: int = 0, ranks: int = 1
 ) -> Stream:
+    """Stream training events, each among freshly drawn negatives."""
+
     def load(epoch: int, block: int) -> Block:
         return EventBlock(data.read_block("train", block), order, sampler, key_of(seed, epoch, block))
 
@@ -75,15 +77,20 @@ def training_stream(
 
 
 def stored_stream(
-    data: Dataset, max_history: int, share: float, batch_size: int, seed: int, rank: int = 0, ranks: int = 1
+    data: Dataset,
+    split: Split,
+    max_history: int,
+    share: float,
+    batch_size: int,
+    seed: int,
+    rank: int = 0,
+    ranks: int = 1,
 ) -> Stream:
-    """Of logged requests, or of a table's rows."""
-    split: Split = "train" if data.manifest.table else "logged"
+    """Stream a split's stored requests for training."""
     targets = data.sizes(split).sampled(share=share)
 
     def load(epoch: int, block: int) -> Block:
-        stored, order = data.read_block(split, block), (key_of(seed, epoch, block), int(targets[block]))
-        return RowBlock(stored, *order) if data.manifest.table else RequestBlock(stored, max_history, *order)
+        return RequestBlock(data.read_block(split, block), max_history, key_of(seed, epoch, block), int(targets[block]))
 
     return Stream(load, targets, batch_size, seed, rank, ranks)
 
@@ -98,11 +105,9 @@ def held_out_stream(
     rank: int = 0,
     ranks: int = 1,
 ) -> Stream:
-    """Users are stored in random order, so the first `limit` requests are a fair sample."""
+    """Stream a held-out split. Users are stored in random order, so the first `limit` requests are a fair sample."""
 
     def load(_epoch: int, block: int) -> Block:
-        if data.manifest.table:
-            return RowBlock(data.read_block(split, block))
         stored = RequestBlock(data.read_block(split, block), max_history)
         return stored if resampler is None else ResampledBlock(stored, resampler, key_of(split, block))
 

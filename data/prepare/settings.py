@@ -11,6 +11,8 @@ from ..settings import MAX_NEGATIVES, Bytes, TextFormat
 
 
 class PrepareSettings(TextFormat):
+    """How to read, split and describe the input."""
+
     items: str | None = None
     """A file with a row per item: its categories and other attributes."""
     users: str | None = None
@@ -64,6 +66,10 @@ class PrepareSettings(TextFormat):
     """The same for the user file."""
     context: tuple[str, ...] = ()
     """The same for the log or the logged requests: what is known at request time, such as the device."""
+    event_features: tuple[str, ...] = ()
+    """The same for the log's past events, such as their type. The encoder reads them, and the time gaps."""
+    candidate_features: tuple[str, ...] = ()
+    """The same for what differs between the candidates of a logged request, such as price or position."""
     time_format: str | None = None
     """A strptime format such as %d/%m/%Y, for dates that could be read in two ways."""
     negatives: PositiveInt = Field(default=19, le=MAX_NEGATIVES)
@@ -76,7 +82,7 @@ class PrepareSettings(TextFormat):
     """A folder for temporary files. By default they go beside the output."""
 
     def over(self, options: Mapping[str, object], fixed: Sequence[str]) -> Self:
-        """The options that earlier data was prepared with, and these where they were given."""
+        """Return the options that earlier data was prepared with, and these where they were given."""
         before = self.model_validate(options)
         for name in self.model_fields_set.intersection(fixed):
             if getattr(self, name) != getattr(before, name):

@@ -51,7 +51,7 @@ class Composer(nn.Module):
         return sum((take(*part) for part in own), start=take_product(left, right, left_ids, right_ids))
 
 
-def pool(vectors: Tensor, offsets: Tensor, mode: str = "mean", places: Tensor | None = None) -> Tensor:
-    """Pool [ids, dim] vectors, or those at `places`, into the bags that start at `offsets`."""
-    places = torch.arange(len(vectors), device=vectors.device) if places is None else places
-    return functional.embedding_bag(places, vectors, offsets, mode=mode)
+def pool(vectors: Tensor, offsets: Tensor, mode: str = "mean", indices: Tensor | None = None) -> Tensor:
+    """Pool [ids, dim] vectors, or those at `indices`, into the bags that start at `offsets`."""
+    indices = torch.arange(len(vectors), device=vectors.device) if indices is None else indices
+    return functional.embedding_bag(indices, vectors, offsets, mode=mode)

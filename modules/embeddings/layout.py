@@ -19,6 +19,8 @@ _STD = 0.05
 
 
 class Table(NamedTuple):
+    """One embedding table, and how its weights start."""
+
     name: str
     rows: int
     dim: int
@@ -32,6 +34,8 @@ class Table(NamedTuple):
 
 
 class FieldLayout(BaseModel, frozen=True):
+    """The tables of one field, and how an id's rows in them become its vector."""
+
     name: str
     ids: int
     """Ids with training events."""
@@ -40,7 +44,7 @@ class FieldLayout(BaseModel, frozen=True):
     combine: Combine = "sum"
     own_rows: int = 0
     members: tuple[int, ...] = ()
-    """Of a wide table: the features that share this field, by their place in the schema."""
+    """The packed features that share this field, by their index in the schema."""
     linear: bool = False
     """It holds a linear model's weights, which start near zero."""
 
@@ -63,7 +67,7 @@ class FieldLayout(BaseModel, frozen=True):
             first,
             *(later._replace(name=self.name + n, rows=r) for n, r in zip(names[1:], sizes[1:], strict=True)),
         ]
-        return tables + [Table(f"{self.name}__own", self.own_rows, self.dim, std=std / 4)] * bool(self.own_rows)
+        return [*tables, Table(f"{self.name}__own", self.own_rows, self.dim, std=std / 4)] if self.own_rows else tables
 
     @property
     def parameters(self) -> int:
@@ -93,8 +97,9 @@ class Demand:
 
 
 def plan_layouts(demands: Sequence[Demand], dim: int, settings: EmbeddingSettings) -> list[FieldLayout]:
+    """Choose every field's tables, within the compression and the memory budget of the settings."""
     names = [demand.name for demand in demands]
-    for name in settings.tables.keys() - set(names):
+    if name := min(settings.tables.keys() - set(names), default=None):
         raise QuorankError(
             f"embedding.tables.{name}: the model's fields are {', '.join(names)}{suggestion(name, names)}"
         )

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ...data.errors import QuorankError
-from ..settings import ENCODERS, ModelSettings
+from ..registry import ENCODERS
+from ..settings import ModelSettings
 
 
 class History(NamedTuple):

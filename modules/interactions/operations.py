@@ -1,10 +1,6 @@
-"""A Deep Sparse Network. R is rows, F fields, D `table.dim` and H `table.hidden`.
+"""The operations of a Deep Sparse Network. R is rows, F fields, D `table.dim` and H `table.hidden`."""
 
-4Paradigm published only an outline of theirs. This one follows it: a width for each field, attention over the fields,
-then several interaction operations whose results are fused.
-"""
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import reduce
 
 import torch
@@ -59,8 +55,8 @@ class _SelfAttention(nn.Module):
 _OPERATIONS = {"mlp": _Mlp, "pairs": _Pairs, "cross": _Cross, "self_attention": _SelfAttention}
 
 
-class Interactions(nn.Module):
-    """Maps [R, F, D] to [R, H]."""
+class OperationBlock(nn.Module):
+    """Weighs the fields of [R, F, D], and sums the results of the operations to [R, H]."""
 
     def __init__(self, fields: int, settings: TableModelSettings) -> None:
         super().__init__()
@@ -76,25 +72,3 @@ class Interactions(nn.Module):
         x = self.dropout(x)
         results = (self.operations[name](x) for name in operations or self.operations)
         return self.dropout(torch.relu(reduce(torch.add, results)))
-
-
-class Fusion(nn.Module):
-    """The last two layers, which an adapter may patch as it does `Head`'s."""
-
-    def __init__(self, settings: TableModelSettings) -> None:
-        super().__init__()
-        self.first = nn.Linear(settings.hidden, max(settings.hidden // 2, 1))
-        self.second = nn.Linear(self.first.out_features, 1, bias=False)
-
-    def patch_shapes(self) -> dict[str, tuple[int, ...]]:
-        inner = self.first.out_features
-        return {"weight1": tuple(self.first.weight.shape), "bias1": (inner,), "weight2": (inner,), "bias2": (1,)}
-
-    def forward(self, rows: Tensor, patches: Mapping[str, Tensor]) -> Tensor:
-        """Map [T, C, H] to [T, C]."""
-        hidden = self.first(rows)
-        if not patches:
-            return self.second(hidden.relu())[..., 0]
-        hidden = (hidden + rows @ (self.first.weight * patches["weight1"]).mT + patches["bias1"][:, None]).relu()
-        change = hidden @ (self.second.weight * patches["weight2"])[..., None]
-        return (self.second(hidden) + change)[..., 0] + patches["bias2"]

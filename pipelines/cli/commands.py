@@ -8,7 +8,7 @@ from argparse import Namespace
 from dataclasses import asdict
 
 from ...data.prepare.settings import PrepareSettings
-from ...data.settings import TextFormat
+from ...data.settings import RequestFormat
 from ...slurm.environment import is_first_process
 from ...slurm.settings import Resources, read_profile
 from ..settings import Cluster
@@ -30,14 +30,15 @@ def demo(command: Namespace) -> None:
 
 def prepare(command: Namespace) -> None:
     from ...data.dataset import DataManifest
-    from ...data.prepare.log.preparation import prepare
+    from ...data.prepare.prepare import prepare
     from ..runs.capacity import plan
 
     report = prepare(command.log, command.out, options_of(PrepareSettings, command))
-    if schema := DataManifest.read(command.out).table:
-        display.table_report(report, command.out, schema)
-    else:
+    schema = DataManifest.read(command.out).request_schema
+    if schema.has_history:
         display.data_report(report, command.out, plan(command.out))
+    else:
+        display.table_report(report, command.out, schema)
 
 
 def _left_of(command: Namespace) -> float:
@@ -90,8 +91,8 @@ def evaluate(command: Namespace) -> None:
     from ..evaluation.evaluate import evaluate
     from ..runs.run import run_folder
 
-    text = options_of(TextFormat, command)
-    result = evaluate(command.run, command.requests, command.devices, command.split, command.report, text)
+    options = options_of(RequestFormat, command)
+    result = evaluate(command.run, command.requests, command.devices, command.split, command.report, options)
     if is_first_process() and command.json:
         print(result.model_dump_json(indent=1))
     elif is_first_process():
@@ -108,8 +109,8 @@ def export(command: Namespace) -> None:
 def rank(command: Namespace) -> None:
     from ..rank import rank
 
-    text = options_of(TextFormat, command)
-    tally = rank(command.model, command.requests, command.out, not command.no_adapter, command.devices, text)
+    options = options_of(RequestFormat, command)
+    tally = rank(command.model, command.requests, command.out, not command.no_adapter, command.devices, options)
     if is_first_process():
         fallbacks = [
             f"{count:,} {name}" for name, count in tally.items() if name.startswith(("unknown", "empty")) and count

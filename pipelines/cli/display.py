@@ -15,7 +15,7 @@ from ..evaluation.results import GAIN, NO_HISTORY, Evaluation, title_of
 
 if TYPE_CHECKING:
     from ...data.dataset import Report
-    from ...data.table.schema import Schema
+    from ...data.schema import Schema
     from ..runs.capacity import Plan
     from ..runs.status import Status
     from ..tuning.outcome import Outcome
@@ -63,7 +63,7 @@ def data_report(report: Report, folder: Path, sizes: Plan) -> None:
 
 
 def table_report(report: Report, folder: Path, schema: Schema) -> None:
-    sizes = {fitted.feature.name: f"{fitted.size - 1:,}" for fitted in schema.fitted}
+    sizes = {feature.name: f"{feature.size - 1:,}" for feature in schema.features}
     uses = {schema.time: "time, of the event", schema.group: "group"}
     _table(
         ["column", "role", "values"],
@@ -75,7 +75,8 @@ def table_report(report: Report, folder: Path, schema: Schema) -> None:
             "prepared": folder,
             "rows read": f"{report.rows_read:,}",
             "dropped": _dropped(report),
-            "label": f"{schema.target.column}, {schema.target.task}, with a training mean of {schema.target.mean:.4g}",
+            "label": f"{schema.objective.label}, {schema.objective.loss}, "
+            f"with a training mean of {schema.objective.mean:.4g}",
             "split": f"{schema.split}: {counts} {'groups' if schema.group else 'rows'}",
         }
     )

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from ...data.errors import QuorankError, suggestion
 from ...data.prepare.settings import PrepareSettings
-from ...data.settings import TextFormat
+from ...data.settings import RequestFormat
 from ...data.transforms import KINDS, RECENT_RATES
 from ...slurm.settings import Resources
 from ..settings import Cluster, Settings, checked, describe, load_settings
@@ -104,21 +104,21 @@ def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argum
     evaluate.add_argument("--split", choices=("validation", "test"), default="test")
     evaluate.add_argument("--report", type=Path, metavar="FILE.html", help="By default RUN/report.html.")
     evaluate.add_argument("--json", action="store_true", help="Print every figure as JSON.")
-    _add_options(evaluate, TextFormat)
+    _add_options(evaluate, RequestFormat)
 
     export = command("export", "Write a run's best model as a self-contained folder.", "MODEL", run=Path)
     export.add_argument("--onnx", action="store_true", help="Also write it as MODEL/model.onnx.")
 
     rank = command(
         "rank",
-        "Rank a file of requests, or score a wide table's rows.",
+        "Rank a file of requests, or score a row for each impression or row of a table.",
         "FILE.parquet",
         devices=True,
         model=Path,
         requests=str,
     )
     rank.add_argument("--no-adapter", action="store_true", help="Score with the base model alone.")
-    _add_options(rank, TextFormat)
+    _add_options(rank, RequestFormat)
 
     plan = command("plan", "Show what the tables would need on a cluster.")
     plan.add_argument("data", metavar="DATA", type=Path, nargs="?")

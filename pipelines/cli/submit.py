@@ -45,7 +45,7 @@ def submit(arguments: Sequence[str], resources: Resources | None = None, dry_run
     if command.command == "prepare":
         from ...data.io.source import Source
         from ...data.prepare.log.inputs import Inputs
-        from ...data.prepare.log.preparation import is_table
+        from ...data.prepare.prepare import is_table
         from ...data.prepare.settings import PrepareSettings
 
         require_unused(command.out)
@@ -63,10 +63,12 @@ def submit(arguments: Sequence[str], resources: Resources | None = None, dry_run
         run.best_checkpoint()
         run.data.check_files()
         logs = run.folder / SLURM_FOLDER
-    elif command.command == "rank" and ExportManifest.read(command.model).table:
+    elif command.command == "rank" and not ExportManifest.read(command.model).spec.schema.has_history:
+        # Encoding a table's rows takes longer than scoring them, and every rank would do it.
         resources = resources.model_copy(update={"nodes": 1, "gpus_per_node": min(resources.gpus_per_node, 1)})
-    if getattr(command, "requests", None):
-        list_files(command.requests)
+    for name in ("requests", "log"):
+        if getattr(command, name, None):
+            list_files(getattr(command, name))
     return submit_chain([(resources, arguments)], logs, dry_run)
 
 

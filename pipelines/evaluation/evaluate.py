@@ -5,7 +5,7 @@ from typing import Literal
 
 from ...data.errors import QuorankError
 from ...data.folders import write_text
-from ...data.settings import TextFormat
+from ...data.settings import RequestFormat
 from ...slurm.environment import is_first_process
 from ..runs.history import read_history
 from ..runs.run import Run, run_folder, validated_folder
@@ -20,7 +20,7 @@ def evaluate(
     devices: int | None = None,
     split: Literal["validation", "test"] = "test",
     report: str | Path | None = None,
-    text: TextFormat | None = None,
+    options: RequestFormat | None = None,
 ) -> Evaluation:
     """Evaluate a run's best model on a held-out split, or on a file of labelled `requests`.
 
@@ -34,10 +34,10 @@ def evaluate(
         raise QuorankError(f"--report {page} must be an .html file")
     # The machine that evaluates need not be the kind that trained.
     trainer = TrainerSettings(timeout_minutes=source.settings.trainer.timeout_minutes)
-    module = "table_evaluation" if source.data.manifest.table else "evaluation.on_ranks"
-    result = launch(
-        f"quorank.pipelines.{module}:evaluate_on_ranks", (source.folder, split, requests, text), devices, trainer
-    )
+    if options and not requests and (options.log or options.group):
+        raise QuorankError("--log and --group go with --requests; a held-out split has its histories already")
+    arguments = source.folder, split, requests, options or RequestFormat()
+    result = launch(f"{__package__}.on_ranks:evaluate_on_ranks", arguments, devices, trainer)
     if is_first_process():
         from .report import render_report
 

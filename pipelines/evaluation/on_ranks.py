@@ -1,128 +1,137 @@
 """What every rank runs during `quorank evaluate`."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ...data.batch import Batch
 from ...data.dataset import Split
-from ...data.encoding import SOURCE, RequestEncoder, RequestFile, chunks, require_known_ids, share_of
 from ...data.errors import QuorankError
-from ...data.io.cells import category_text
+from ...data.featurizer.featurizer import Featurizer
+from ...data.featurizer.request_file import RequestFile
+from ...data.io.cells import SOURCE, category_text
 from ...data.io.listing import shown
 from ...data.loading.pools import Pools
 from ...data.loading.sampler import Sampler, Strategy
 from ...data.loading.similarity import neighbours
 from ...data.requests import MAX_SOURCES, Requests
 from ...data.schema import ITEM
-from ...data.settings import TextFormat
-from ...modules.metrics import METRICS, rankable
-from ...modules.model import RankingModel, positions_per_batch
+from ...data.settings import RequestFormat
 from ..runs.building import best_models
 from ..runs.run import Run
 from ..runtime.world import World
-from ..scoring import batched, evaluating, held_out, metrics_of
-from ..table_scoring import require_finite
-from .results import ADAPTED, BASE, GAIN, NO_HISTORY, POPULARITY, Evaluation, Sums
+from ..serving.scorer import Scorer, requests_per_batch
+from .evaluator import ALL, Evaluator, Slice
+from .held_out import batched, held_out, scorer_of
+from .results import ADAPTED, BASE, CONSTANT, NO_HISTORY, POPULARITY, Evaluation, Scores
 
-_ALL = ("", "all")
 _POPULARITY_BANDS = {0: "0", 1: "1-9", 10: "10-99", 100: "100-999", 1000: "1,000+"}
 _HISTORY_BANDS = {0: "0", 1: "1-4", 5: "5-19", 20: "20-99", 100: "100+"}
 _UNSEEN = {"popularity": Strategy.POPULARITY, "uniform": Strategy.UNIFORM, "item-to-item": Strategy.ITEM_TO_ITEM}
-SLICE_KINDS = ("candidate source", "training events of the positive", "history length")
 
 
 def evaluate_on_ranks(
-    world: World, folder: Path, split: Split, file: str | Path | None, text: TextFormat | None
+    world: World, folder: Path, split: Split, file: str | Path | None, options: RequestFormat
 ) -> Evaluation:
-    run = Run.open(folder)
-    judge = _Judge(run, world)
-    on = shown(file or split)
-    sums, skipped = judge.add_up(_from_file(run, world, file, text) if file else _from_split(run, world, split))
-    if _ALL not in sums.by_slice:
-        raise QuorankError(f"there is no request with both a positive and a negative in {on}")
+    """Evaluate a run's best models and a baseline on a held-out split, or on a file of labelled requests."""
+    run, on = Run.open(folder), shown(file or split)
+    spec, names = run.spec, {"base": BASE, "adapter": ADAPTED}
+    scorers = {names[stage]: scorer_of(run, world, models) for stage, models in best_models(run, world).items()}
+    featurizer = Featurizer(spec.schema, run.data.catalogue, spec.max_history, spec.needs_user)
+    requests = _from_file(run, world, featurizer, file, options) if file else _from_split(run, world, split)
+    results, seen = _measure(run, world, scorers, requests)
+    if ALL not in results:
+        wanted = "request with both a positive and a negative" if spec.schema.has_history else "labelled row"
+        raise QuorankError(f"there is no {wanted} in {on}")
+
     floors = {label: floor for bands in (_POPULARITY_BANDS, _HISTORY_BANDS) for floor, label in bands.items()}
-    labels = sorted(sums.by_slice, key=lambda key: (floors.get(key[1], 0), key[1]))
-    slices = {kind: {label: sums.scores((k, label)) for k, label in labels if k == kind} for kind in SLICE_KINDS}
+    slices: dict[str, dict[str, Scores]] = {kind: {} for kind, _ in results if kind != ALL[0]}
+    for kind, label in sorted(results.keys() - {ALL}, key=lambda key: (floors.get(key[1], 0), key[1])):
+        slices[kind][label] = results[kind, label]
 
     samplers = {}
-    for name, strategy in {} if file else _UNSEEN.items():
+    # A sampled negative has none of the features that only a logged candidate has.
+    for name, strategy in {} if file or spec.schema.of("candidate") else _UNSEEN.items():
         table = neighbours(run.data) if strategy == Strategy.ITEM_TO_ITEM else None
         sampler = Sampler(Pools.read(run.data.folder / "pools"), run.settings.data.negatives, strategy, table)
-        resampled, _ = judge.add_up(held_out(run, world, split, run.settings.validation.max_requests, sampler))
-        if _ALL in resampled.by_slice:
-            samplers[name] = resampled.scores(_ALL)
-    return Evaluation(**dict(sums.scores(_ALL)), on=on, skipped=skipped, slices=slices, samplers=samplers)
+        resampled, _ = _measure(
+            run, world, scorers, held_out(run, world, split, run.settings.validation.max_requests, sampler)
+        )
+        if ALL in resampled:
+            samplers[name] = resampled[ALL]
+    skipped = seen - results[ALL].requests + featurizer.tally["left out"]
+    return Evaluation(**dict(results[ALL]), on=on, skipped=skipped, slices=slices, samplers=samplers)
 
 
 def _from_split(run: Run, world: World, split: Split) -> Iterator[Requests]:
-    names = np.array(run.data.manifest.sources)
+    names = np.array(run.data.manifest.sources or ["all"])
     return (replace(part, source=names[part.source]) for part in held_out(run, world, split))
 
 
-def _from_file(run: Run, world: World, file: str | Path, text: TextFormat | None) -> Iterator[Requests]:
-    """Every rank reads the file and takes its share of each chunk, so that all take the same number of steps."""
-    history = run.settings.data.max_history
-    encoder = RequestEncoder(run.data.catalogue, [layout.name for layout in run.manifest.layouts], history)
-    sources: set[str] = set()
-    for batch in RequestFile(file, encoder, labelled=True, text=text):
-        for chunk in chunks(batch, history, world.ranks * positions_per_batch(world.device)):
-            mine = share_of(chunk, world.rank, world.ranks)
-            names = np.full(len(mine), "all")
-            if SOURCE in mine.column_names:
-                names = np.array(category_text(mine[SOURCE], "column 'source'").fill_null("none").to_pylist(), str)
-                sources.update(names)
-            if len(sources) > MAX_SOURCES:
-                raise QuorankError(
-                    f"{shown(file)}: column 'source' has over {MAX_SOURCES} values to slice by; rename it"
-                )
-            yield replace(encoder(mine), source=names)
-    require_known_ids(sum(world.gather(encoder.tally), Counter[str]()), file)
+def _from_file(
+    run: Run, world: World, featurizer: Featurizer, location: str | Path, options: RequestFormat
+) -> Iterator[Requests]:
+    """Every rank featurises the whole file and takes its share of each batch, so that all take as many steps."""
+    file, sources = RequestFile(location, featurizer.schema, options), set[str]()
+    file.open_for(featurizer, labelled=True)
+    for table in filter(len, file):
+        requests, rows = (
+            featurizer.rows(table, labelled=True) if file.as_rows else (featurizer.lists(table, True), None)
+        )
+        names = np.full(len(requests), "all")
+        if SOURCE in table.column_names and featurizer.schema.has_history:
+            cells = table[SOURCE] if rows is None else table[SOURCE].take(rows[requests.candidates.offsets[:-1]])
+            names = np.array(category_text(cells, "column 'source'").fill_null("none").to_pylist(), str)
+            sources.update(names)
+        if len(sources) > MAX_SOURCES:
+            raise QuorankError(
+                f"{shown(location)}: column 'source' has over {MAX_SOURCES} values to slice by; rename it"
+            )
+        requests = replace(requests, source=names)
+        for chosen in requests.batches(partial(requests_per_batch, run.spec, world.device), world.rank, world.ranks):
+            yield requests.take(chosen, run.spec.max_history)[0]
+        featurizer.tally["left out"] += int(np.count_nonzero(requests.candidates.lengths == 0))
+    featurizer.require_known(featurizer.tally, shown(location))
+
+
+def _measure(
+    run: Run, world: World, scorers: Mapping[str, Scorer], stream: Iterable[Requests]
+) -> tuple[dict[Slice, Scores], int]:
+    """Return the metrics by slice, and the number of requests that all ranks have seen."""
+    evaluator, schema = Evaluator(run.spec.schema), run.spec.schema
+    for requests, batch in batched(run, next(iter(scorers.values())), stream):
+        if not schema.has_history:
+            constant = torch.full(batch.mask.shape, schema.objective.prior, dtype=torch.float64, device=world.device)
+            scores = {name: scorer.score_batch(batch, name == ADAPTED) for name, scorer in scorers.items()}
+            evaluator.update({CONSTANT: constant, **scores}, batch)
+            continue
+        events = run.data.catalogue.counts(ITEM)[requests.candidates]
+        slices = {
+            "candidate source": requests.source,
+            "training events of the positive": _band(
+                events[np.arange(len(events)), requests.labels.argmax(1)], _POPULARITY_BANDS
+            ),
+            "history length": _band(requests.past_events, _HISTORY_BANDS),
+        }
+        popularity = torch.from_numpy(events).to(world.device)
+        evaluator.update({POPULARITY: popularity, **_with_controls(scorers, batch)}, batch, slices)
+    return evaluator.compute(world), evaluator.counts["requests"]
+
+
+def _with_controls(scorers: Mapping[str, Scorer], batch: Batch) -> dict[str, Tensor]:
+    """Score a batch with each model, and again as if no request had a history."""
+    forgotten, scores, controls = batch._replace(buckets=[], readout=torch.zeros_like(batch.readout)), {}, {}
+    for name, scorer in scorers.items():
+        embedded, adapt = scorer.embed(batch), name == ADAPTED
+        scores[name] = scorer.score_embedded(embedded, adapt)
+        controls[name + NO_HISTORY] = scorer.score_embedded([own._replace(batch=forgotten) for own in embedded], adapt)
+    return scores | controls
 
 
 def _band(values: np.ndarray, bands: dict[int, str]) -> np.ndarray:
     return np.array(list(bands.values()))[np.searchsorted(list(bands), values, side="right") - 1]
-
-
-class _Judge:
-    def __init__(self, run: Run, world: World) -> None:
-        self._run, self._world = run, world
-        self._models = cast(dict[str, list[RankingModel]], best_models(run, world))
-        controls = [name + NO_HISTORY for name in self._models]
-        self._systems = [POPULARITY, *self._models, *[GAIN] * (len(self._models) == 2), *controls]
-
-    def _metrics(self, requests: Requests, batch: Batch) -> np.ndarray:
-        counts = self._run.data.catalogue.counts(ITEM)[requests.candidates]
-        metrics = {POPULARITY: metrics_of(torch.from_numpy(counts).to(self._world.device), batch)}
-        forgotten = batch._replace(buckets=[], readout=torch.zeros_like(batch.readout))
-        for name, members in self._models.items():
-            with evaluating(*members):
-                embedded = [model.embed(batch) for model in members]
-                for system, shown_batch in ((name, batch), (name + NO_HISTORY, forgotten)):
-                    scores = [m.score(e, shown_batch, name == ADAPTED) for m, e in zip(members, embedded, strict=True)]
-                    metrics[system] = metrics_of(torch.stack(scores).mean(0), batch)
-        if GAIN in self._systems:
-            metrics[GAIN] = metrics[ADAPTED] - metrics[BASE]
-        return torch.stack([metrics[system] for system in self._systems], 1).cpu().numpy()
-
-    def add_up(self, stream: Iterable[Requests]) -> tuple[Sums, int]:
-        """Return the sums over all ranks, and the number of requests that could not be ranked."""
-        sums, skipped = Sums(self._systems, METRICS), 0
-        for requests, batch in batched(self._run, self._world, stream):
-            usable = rankable(batch.labels, batch.mask).cpu().numpy()
-            values = self._metrics(requests, batch)[usable]
-            skipped += int((~usable).sum())
-            positive = requests.candidates[np.arange(len(requests)), requests.labels.argmax(1)]
-            popularity = _band(self._run.data.catalogue.counts(ITEM)[positive], _POPULARITY_BANDS)
-            labels = (requests.source, popularity, _band(requests.past_events, _HISTORY_BANDS))
-            sums.add(values, _ALL[0], np.full(len(values), _ALL[1]))
-            for kind, label in zip(SLICE_KINDS, labels, strict=True):
-                sums.add(values, kind, label[usable])
-        merged = sums.merge(self._world.gather(sums))
-        require_finite(torch.from_numpy(merged.by_slice.get(_ALL, np.zeros(0))))
-        return merged, sum(self._world.gather(skipped))

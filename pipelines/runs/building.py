@@ -1,39 +1,18 @@
 """Build a run's model on this rank, with its tables placed."""
 
-from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 import torch
 
-from ...data.catalogue import Catalogue
-from ...data.collate import Collator
 from ...data.errors import QuorankError
 from ...data.hashing import key_of
-from ...data.table.collate import TableCollator
-from ...data.table.schema import CELL, Schema
-from ...modules.base_model import Model
-from ...modules.embeddings.layout import FieldLayout
 from ...modules.embeddings.placement import INSTALL_TORCHREC, has_torchrec, sharded_tables
 from ...modules.embeddings.tables import ReplicatedTables, Tables, held_rows
-from ...modules.model import RankingModel
-from ...modules.table_model import TableModel
-from ..evaluation.results import ADAPTED, BASE
+from ...modules.model import Model
 from ..runtime.world import World
+from ..settings import Stage
 from .checkpoints import load
-from .fields import row_maps
 from .run import Run
-
-
-def table_collator(folder: Path, schema: Schema, catalogue: Catalogue, layouts: Sequence[FieldLayout]) -> TableCollator:
-    members = {layout.name: layout.members for layout in layouts}
-    return TableCollator(schema, catalogue.counts(CELL), row_maps(folder, layouts), members)
-
-
-def collator_of(run: Run) -> Collator | TableCollator:
-    if schema := run.data.manifest.table:
-        return table_collator(run.folder, schema, run.data.catalogue, run.manifest.layouts)
-    return Collator(run.data.catalogue, row_maps(run.folder, run.manifest.layouts))
 
 
 def require_fbgemm(device: torch.device) -> str:
@@ -51,6 +30,7 @@ def require_fbgemm(device: torch.device) -> str:
 
 
 def build_tables(run: Run, world: World) -> Tables:
+    """Create a run's tables on this rank, each sharded or replicated as the settings say."""
     layouts, settings = run.manifest.layouts, run.settings
     sharded = sharded_tables(layouts, settings.embedding, world.ranks, has_torchrec())
     if not sharded and sharded_tables(layouts, settings.embedding, world.ranks, can_shard=True):
@@ -68,14 +48,10 @@ def build_tables(run: Run, world: World) -> Tables:
 
 
 def build_model(run: Run, world: World) -> Model:
-    settings, tables = run.settings, build_tables(run, world)
-    torch.manual_seed(key_of(settings.seed, "network"))
-    if schema := run.data.manifest.table:
-        return TableModel(settings.table, schema, run.manifest.layouts, tables).to(world.device)
-    fields = run.data.catalogue.fields
-    return RankingModel(settings.model, settings.data.max_history, fields, run.manifest.layouts, tables).to(
-        world.device
-    )
+    """Build a run's base model with its initial weights, which are the same on every rank."""
+    tables = build_tables(run, world)
+    torch.manual_seed(key_of(run.settings.seed, "network"))
+    return Model(run.spec, tables).to(world.device)
 
 
 def load_earlier_weights(model: Model, run: Run, world: World) -> None:
@@ -97,25 +73,29 @@ def load_earlier_weights(model: Model, run: Run, world: World) -> None:
 
 
 def add_adapter(model: Model, run: Run, world: World) -> None:
+    """Add the run's adapter with its initial weights."""
     torch.manual_seed(key_of(run.settings.seed, "adapter"))
     model.add_adapter(run.settings.adapter)
 
 
 def loaded_model(run: Run, world: World, checkpoint: str) -> Model:
+    """Build the model of one of a run's checkpoints, for scoring."""
     model = build_model(run, world)
     if checkpoint.startswith("adapter"):
         add_adapter(model, run, world)
     load(run.checkpoints / checkpoint, model.named_state(), world)
-    return model
+    return model.eval()
 
 
-def best_models(run: Run, world: World) -> dict[str, list[Model]]:
-    """The base and the adapted model, where the run has them: each one model, or the members of an ensemble."""
-
+def best_models(run: Run, world: World) -> dict[Stage, list[Model]]:
+    """Load each stage's best model, where the run has one. It is one model, or the members of an ensemble."""
     loaded = partial(loaded_model, run, world)
     members = run.progress().members()
     adapted = list(map(loaded, members.get("adapter", [])))
     # Fine-tuning moves the base, and the gain must count from where it stood before.
     unmoved = adapted[:1] if run.settings.adapter.schedule == "frozen" and "base" in members else []
-    models = {BASE: unmoved or list(map(loaded, members.get("base", []))), ADAPTED: adapted}
-    return {name: ensemble for name, ensemble in models.items() if ensemble}
+    models: dict[Stage, list[Model]] = {
+        "base": unmoved or list(map(loaded, members.get("base", []))),
+        "adapter": adapted,
+    }
+    return {stage: ensemble for stage, ensemble in models.items() if ensemble}

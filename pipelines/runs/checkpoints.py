@@ -17,6 +17,7 @@ from ...data.errors import QuorankError, TrainingFailed
 from ...data.folders import checksum, sync
 from ...modules.embeddings.tables import held_rows
 from ..runtime.world import World
+from .migrations import migrate_weight_name
 from .progress import CheckpointManifest, Progress, damage, list_checkpoints
 
 # TorchRec hands out sharded tensors, so this notice is not ours or our users' to act on.
@@ -128,6 +129,8 @@ def load(path: Path, state: State, world: World | None = None, any_rows: bool = 
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            stored = {migrate_weight_name(name): name for name in _Reader(path).read_metadata().state_dict_metadata}
+            state = {stored.get(name, name): tensor for name, tensor in state.items()}
             dcp.load(state, storage_reader=reader, process_group=world and world.control, no_dist=world is None)
     except dcp.CheckpointException as error:
         raise QuorankError(f"{path} cannot be loaded: {_cause(error)}") from error
@@ -136,7 +139,9 @@ def load(path: Path, state: State, world: World | None = None, any_rows: bool = 
 def read_state(path: Path) -> State:
     """Every tensor of a checkpoint, whole, in this process."""
     stored = cast(dict[str, dcp.TensorStorageMetadata], _Reader(path).read_metadata().state_dict_metadata)
-    state = {name: torch.empty(meta.size, dtype=meta.properties.dtype) for name, meta in stored.items()}
+    state = {
+        migrate_weight_name(name): torch.empty(meta.size, dtype=meta.properties.dtype) for name, meta in stored.items()
+    }
     load(path, state)
     return state
 

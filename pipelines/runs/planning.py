@@ -8,6 +8,8 @@ from ...data import assignment
 from ...data.dataset import Dataset
 from ...data.errors import QuorankError
 from ...modules.embeddings.placement import has_torchrec, sharded_tables
+from ...modules.registry import SPARSE_INTERACTIONS
+from ...modules.spec import interaction_of
 from ..runtime.lock import LOCK
 from ..settings import OPERATIONAL, Settings, settings_from, values_of
 from .fields import plan_fields
@@ -25,13 +27,15 @@ _TABLE_DEFAULTS = {
     "embedding.damping": 1.0,
     "data.hide_rare": 0.0,
 }
+_OF_HISTORIES = ("model.", "data.max_history", "data.negatives", "embedding.order")
+_OF_DENSE_INTERACTIONS = ("model.dim", "model.head_hidden")
 _SHAPE = ("model.", "table.", "embedding.", "data.max_history")
 _REGULARISERS = ("model.dropout", "table.dropout", "table.l2", "table.deep_l2", "embedding.damping")
 Origin = str | Path | None
 
 
 def plan_run(data: str | Path, out: str | Path, settings: Settings, init: Origin = None, refit: Origin = None) -> Run:
-    """Settings that were not given keep the values of a run that is resumed or refitted. `init` lends its model's."""
+    """Plan a run. Settings that are not given keep the values of a run that is resumed, refitted or started from."""
     dataset, folder = Dataset(Path(data).resolve()), Path(out).resolve()
     dataset.check_files()
     init, refit = (validated_folder(path) if path else None for path in (init, refit))
@@ -44,8 +48,10 @@ def plan_run(data: str | Path, out: str | Path, settings: Settings, init: Origin
         run = _new(folder, dataset, settings, init, refit)
     if run.settings.base.train_on == "requests" and not dataset.manifest.logged:
         raise QuorankError(f"base.train_on is requests, but {data} has no logged ones; prepare it with --requests")
-    if "adapter" in run.settings.stages and not _can_adapt(dataset, run.settings):
-        raise QuorankError("a table's adapter needs table.model dsn, and data prepared with --group")
+    if "adapter" in run.settings.stages and not (dataset.schema.has_history or dataset.schema.group):
+        raise QuorankError("a table's adapter needs data prepared with --group")
+    if run.settings.base.train_on == "events" and dataset.schema.has_history and run.spec.schema.of("candidate"):
+        raise QuorankError("base.train_on events would learn nothing of the candidate features; leave it out")
     if run.settings.base.average == "snapshots" and len(run.settings.stages) == 2:
         raise QuorankError("an adapter needs one base model; use base.average weights, or adapter.average snapshots")
     for stage in run.settings.stages:
@@ -125,29 +131,39 @@ def _new(folder: Path, data: Dataset, settings: Settings, init: Origin, refit: O
     return Run(folder, manifest, settings)
 
 
-def _can_adapt(data: Dataset, settings: Settings) -> bool:
-    schema = data.manifest.table
-    return schema is None or (schema.group is not None and settings.table.model == "dsn")
-
-
 def with_defaults(data: Dataset, given: Settings) -> Settings:
-    """A wide table has defaults of its own for some settings, and no use for others."""
-    schema, changed = data.manifest.table, {n for n, v in values_of(given).items() if v != _DEFAULTS.get(n)}
-    foreign = ("model.", "data.max_history", "data.negatives", "embedding.order") if schema else ("table.",)
-    for name in sorted(name for name in changed if name.startswith(foreign)):
-        kind, section = ("a wide table", "table") if schema else ("a log", "model")
-        raise QuorankError(f"{name} does not apply to {data.folder}, which is {kind}; see the settings {section}.*")
-    if schema is None:
+    """Fill in the defaults that suit the data, and refuse the settings that would have no effect on it."""
+    schema, values = data.schema, values_of(given, True)
+    changed = {name for name, value in values_of(given).items() if value != _DEFAULTS.get(name)}
+    if schema.has_history and "table.model" in values and not values.keys() & {"model.head", "model.interaction"}:
+        given = settings_from(values := values | {"model.interaction": given.table.model})
+    interaction = interaction_of(schema, given.model, given.table)
+    sparse = interaction in SPARSE_INTERACTIONS
+    for name in sorted(changed):
+        if name.startswith("table.") and not sparse:
+            raise QuorankError(
+                f"{name} does not apply to the interaction {interaction}; set model.interaction dsn or linear"
+            )
+        needed = name == "model.interaction" or (name in _OF_DENSE_INTERACTIONS and not sparse)
+        if name.startswith(_OF_HISTORIES) and not (schema.has_history or needed):
+            raise QuorankError(
+                f"{name} does not apply to {data.folder}, which is a wide table; see the settings table.*"
+            )
+    if schema.has_history:
         return given
-    adapter = {} if _can_adapt(data, given) or "adapter.max_epochs" in changed else {"adapter.max_epochs": 0}
-    return settings_from(_TABLE_DEFAULTS | values_of(given, True) | adapter)
+    adapts = (schema.group is not None and interaction != "linear") or "adapter.max_epochs" in changed
+    return settings_from(_TABLE_DEFAULTS | values | ({} if adapts else {"adapter.max_epochs": 0}))
 
 
 def _inherited(earlier: Run, data: Dataset, given: Settings) -> Settings:
     if earlier.manifest.fingerprint not in (data.manifest.fingerprint, *data.manifest.ancestors):
         raise QuorankError(
             f"{data.folder} does not number its ids as {earlier.folder} does; "
-            + ("train without --init" if data.manifest.table else f"prepare it with --append {earlier.manifest.data}")
+            + (
+                f"prepare it with --append {earlier.manifest.data}"
+                if data.schema.has_history
+                else "train without --init"
+            )
         )
     kept = {name: value for name, value in values_of(earlier.settings).items() if name.startswith((*_SHAPE, "data."))}
     del kept["data.sample"]

@@ -96,6 +96,7 @@ class Progress(BaseModel):
 class CheckpointManifest(Manifest):
     FILE = "checkpoint.json"
     DESCRIBES = "a whole checkpoint"
+    VERSION = 2
 
     progress: Progress
     files: dict[str, str]

@@ -16,8 +16,10 @@ from ...data.dataset import Dataset, Split
 from ...data.errors import QuorankError
 from ...data.folders import Manifest, write_text
 from ...modules.embeddings.layout import FieldLayout
+from ...modules.spec import ModelSpec
 from ..settings import Settings, Stage, load_settings
 from .fields import assign_fields
+from .migrations import migrate_run
 from .progress import Progress, latest_progress, list_checkpoints
 from .warm_start import grow_fields
 
@@ -37,7 +39,7 @@ class Replay(BaseModel):
 class RunManifest(Manifest):
     FILE = "run.json"
     DESCRIBES = "a run (make one with `quorank train`)"
-    VERSION = 2
+    VERSION = 3
 
     id: str
     data: Path
@@ -48,6 +50,12 @@ class RunManifest(Manifest):
     init_checkpoint: str | None = None
     refit: Path | None = None
     replay: dict[Stage, Replay] | None = None
+    study: Path | None = None
+    """Where the run's study was when this was written. The paths within it are read relative to where it is now."""
+
+    @classmethod
+    def migrated(cls, content: dict[str, Any], folder: Path) -> dict[str, Any]:
+        return migrate_run(content)
 
 
 def run_folder(path: str | Path) -> Path:
@@ -70,12 +78,6 @@ def study_of(run: Path) -> Path | None:
     return next((folder for folder in run.parents[:3] if (folder / STUDY_FILE).exists()), None)
 
 
-def _moved_with(study: Path, path: Path) -> Path:
-    """A study's runs point at its data and its trials, which move when it does."""
-    places = [path, study / path.name, study.joinpath(*path.parts[-3:])]
-    return next(filter(Path.exists, places), path)
-
-
 @dataclass(frozen=True)
 class Run:
     folder: Path
@@ -86,9 +88,11 @@ class Run:
     def open(cls, folder: str | Path) -> "Run":
         folder = run_folder(folder)
         manifest = RunManifest.read(folder)
-        if study := study_of(folder):
-            paths = {name: path for name in ("data", "init", "refit") if (path := getattr(manifest, name))}
-            manifest = manifest.model_copy(update={name: _moved_with(study, path) for name, path in paths.items()})
+        if manifest.study and (study := study_of(folder)):
+            # A study's runs point at its data and its trials, which move when it does.
+            for name in ("data", "init", "refit"):
+                if (path := getattr(manifest, name)) and path.is_relative_to(manifest.study):
+                    setattr(manifest, name, study / path.relative_to(manifest.study))
         return cls(folder, manifest, load_settings(folder / "config.yaml"))
 
     def write(self) -> None:
@@ -98,7 +102,7 @@ class Run:
         if not list_checkpoints(self.checkpoints):
             self._assign_rows()
         write_text(self.folder / "config.yaml", yaml.safe_dump(self.settings.model_dump(mode="json"), sort_keys=False))
-        self.manifest.write(self.folder)
+        self.manifest.model_copy(update={"study": study_of(self.folder)}).write(self.folder)
 
     def _assign_rows(self) -> None:
         if self.manifest.init is None:
@@ -121,22 +125,33 @@ class Run:
             )
         return data
 
+    @cached_property
+    def spec(self) -> ModelSpec:
+        """The shape of its base model, whose schema has only the features that it reads."""
+        schema, layouts, settings = self.data.schema, self.manifest.layouts, self.settings
+        used = {layout.name for layout in layouts}
+        features = [f for f in schema.features if f.name in used or f.transform or f.kind == "id"]
+        schema = schema.model_copy(update={"features": features})
+        return ModelSpec(schema, layouts, settings.model, settings.table, settings.data.max_history)
+
     def split_of(self, stage: Stage) -> Split:
+        """Name the split that a stage trains on."""
         on_events = stage == "base" and self.settings.base.train_on == "events"
         return "logged" if self.data.manifest.logged and not on_events else "train"
 
     def stores_requests(self, stage: Stage) -> bool:
-        """Otherwise they are made from events, with sampled negatives."""
-        return self.split_of(stage) == "logged" or self.data.manifest.table is not None
+        """Tell whether a stage trains on stored requests, and not on events among sampled negatives."""
+        return self.split_of(stage) == "logged" or not self.data.schema.has_history
 
     def batch_size(self, stage: Stage) -> int:
+        """Resolve the number of requests in a step of a stage, over all ranks."""
         if (size := self.settings.of(stage).batch_size) != "auto":
             return size
         stored = self.stores_requests(stage)
         per_user = None if stored else self.settings.targets_per_user(stage)
         targets = int(self.data.sizes(self.split_of(stage)).sampled(per_user).sum())
         width = self.data.manifest.most_candidates if stored else self.settings.data.negatives
-        if self.data.manifest.table:
+        if not self.data.schema.has_history:
             # Its steps are so cheap that their fixed cost counts.
             size = max(32, min(targets // 40, 1024), min(targets // 1024, 65_536))
             return max(min(size, _MOST_CANDIDATES_A_STEP // (16 * width)), 1)
@@ -144,7 +159,7 @@ class Run:
         return min(max(32, min(targets // 128, 2048), min(targets // 4096, 65_536)), _MOST_CANDIDATES_A_STEP // width)
 
     def learning_rates(self, stage: Stage) -> tuple[float, float]:
-        """Of the dense layers and of the tables. A small batch is noisy, and validates better with small steps."""
+        """Resolve the rates of the dense layers and of the tables. A small batch is noisy, and wants small steps."""
         scale = math.sqrt(min(self.batch_size(stage), 2048) / 512) if stage == "base" else 1
         dense, tables = self.settings.of(stage).learning_rate, self.settings.of(stage).table_learning_rate
         return 3e-3 * scale if dense == "auto" else dense, 0.05 * scale if tables == "auto" else tables

@@ -11,6 +11,7 @@ from ...data.errors import QuorankError
 from ...data.schema import ITEM, POPULARITY
 from ...modules.embeddings.layout import FieldLayout
 from ..settings import Settings
+from .fields import training_counts
 
 
 def grow_fields(
@@ -22,10 +23,10 @@ def grow_fields(
     """
     trains = settings.base.max_epochs > 0
     for layout in layouts:
-        if data.manifest.table:  # It is the very data that the earlier run had.
+        if layout.members:  # It is the very data that the earlier run had.
             yield layout, read_assignment(earlier, layout.name)
             continue
-        counts = data.catalogue.counts(ITEM if layout.name == POPULARITY else layout.name)
+        counts = training_counts(data, settings, ITEM if layout.name == POPULARITY else layout.name)
         if layout.name == POPULARITY and trains:
             yield layout, assign_popularity(counts)
             continue

@@ -1,27 +1,28 @@
 """The manifest of an exported model. Imports no torch."""
 
+from pathlib import Path
+from typing import Any
+
 from ...data.folders import Manifest
-from ...data.schema import Field
-from ...data.table.schema import Schema
-from ...modules.embeddings.layout import FieldLayout
-from ...modules.settings import AdapterShape, ModelSettings, TableModelSettings
+from ...modules.spec import ModelSpec
+from ..runs.migrations import migrate_export
 
 WEIGHTS = "model.safetensors"
 
 
 class ExportManifest(Manifest):
+    """Describes an exported model and its files."""
+
     FILE = "model.json"
     DESCRIBES = "an exported model (make one with `quorank export`)"
-    VERSION = 2
+    VERSION = 3
 
-    model: ModelSettings
-    adapter: AdapterShape | None
-    max_history: int
-    fields: list[Field]
-    layouts: list[FieldLayout]
-    table: Schema | None = None
-    table_model: TableModelSettings | None = None
+    spec: ModelSpec
     weights: tuple[str, ...] = (WEIGHTS,)
     """More than one file makes an ensemble."""
     files: dict[str, str]
-    """Size and checksum of every file that `Ranker` reads, so that an id map from another model is refused."""
+    """Size and checksum of every file that ranking reads, so that an id map from another model is refused."""
+
+    @classmethod
+    def migrated(cls, content: dict[str, Any], folder: Path) -> dict[str, Any]:
+        return migrate_export(content)

@@ -1,6 +1,7 @@
 """An exported model as one ONNX graph, QR tables included, from vocabulary indices to scores."""
 
 import warnings
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -9,20 +10,29 @@ import torch
 from torch import Tensor, nn
 
 from ...data.batch import Batch, Bucket
+from ...data.catalogue import Catalogue
+from ...data.collate import Field
 from ...data.errors import QuorankError
-from ...data.loading.sampler import PADDING
-from ...data.schema import ITEM, POPULARITY, USER
+from ...data.requests import NUMBERS, PADDING
+from ...data.schema import ITEM, USER, Scope
 from ...modules.adapter import Adaptation
-from ...modules.embeddings.layout import FieldLayout
+from ...modules.model import Model
 from ...modules.ops.fused import take
-from ..ranker import Ranker
+from ...modules.spec import ModelSpec
+from .exported_model import ExportedModel
+from .scorer import Scorer
 
 GRAPH = "model.onnx"
 
 
-def require_onnx() -> None:
+def require_onnx(spec: ModelSpec, members: int) -> None:
+    """Refuse a model that has no ONNX form, before anything is written."""
     if find_spec("onnx") is None:
         raise QuorankError("--onnx needs the onnx package; install it with `pip install onnx`")
+    if members > 1 or spec.has_candidate_rows or spec.schema.of("event"):
+        raise QuorankError(
+            "--onnx is for a single model of a log, without event or candidate features, and not for dsn or linear"
+        )
 
 
 def _constant(array: np.ndarray) -> Tensor:
@@ -30,44 +40,60 @@ def _constant(array: np.ndarray) -> Tensor:
 
 
 class _Field(nn.Module):
-    """What the loader and the tables do for one field, in operations that ONNX has."""
+    """What the featurizer, the collator and the tables do for one field, in operations that ONNX has."""
 
-    def __init__(self, ranker: Ranker, layout: FieldLayout) -> None:
+    def __init__(self, model: Model, catalogue: Catalogue, field: Field) -> None:
         super().__init__()
-        catalogue, tables = ranker.collator.catalogue, ranker.model.tables.replicated
-        self.field = catalogue.fields[ITEM if layout.name == POPULARITY else layout.name]
-        self.partition, self.composer = layout.partition, ranker.model.network.composers[layout.name]
-        self.weights = nn.ParameterList(tables.weights[tables.names.index(table.name)] for table in layout.tables)
-        self.assignment = nn.Buffer(_constant(ranker.collator.row_maps[layout.name].assignment))
-        self.is_attribute = self.field.kind != "id" and self.field.owner != "context"
+        tables, (self.feature,) = model.tables.replicated, field.features
+        self.partition, self.composer = field.row_map.partition, model.network.inputs.composers[field.name]
+        self.weights = nn.ParameterList(tables.weights[tables.names.index(name)] for name in field.row_map.tables)
+        self.assignment = nn.Buffer(_constant(field.row_map.assignment))
+        self.is_attribute = self.feature.kind != "id" and self.feature.scope != "request"
         if self.is_attribute:
-            cells = catalogue.cells(layout.name, np.arange(catalogue.fields[self.field.owner].size))
+            stored = catalogue.values([self.feature], np.arange(catalogue.features[self.feature.scope].size))
+            cells = stored[self.feature.name]
             self.values, self.offsets = nn.Buffer(_constant(cells.values)), nn.Buffer(_constant(cells.offsets))
-            self.width = int(cells.lengths.max())
+            self.numbers, self.width = nn.Buffer(_constant(stored.get(NUMBERS, np.zeros(0)))), int(cells.lengths.max())
 
-    def forward(self, given: Tensor) -> Tensor:
-        """Map [n] owners, or [n, k] context values padded with -1, to [n, D]."""
+    def forward(self, given: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Map [n] owners, [n] numbers, or [n, k] indices padded with -1, to [n, D] vectors and any numbers."""
+        numbers = None
         if self.is_attribute:
-            places = self.offsets[given][:, None] + torch.arange(self.width)
-            ids = torch.where(
-                places < self.offsets[given + 1][:, None], self.values[places.clamp(max=len(self.values) - 1)], -1
-            )
+            positions = self.offsets[given][:, None] + torch.arange(self.width)
+            cells = self.values[positions.clamp(max=len(self.values) - 1)]
+            ids = torch.where(positions < self.offsets[given + 1][:, None], cells, PADDING)
+            numbers = take(self.numbers, given) if self.feature.numbers else None
+        elif self.feature.knots:
+            ids, numbers = _bucket_and_rank(given[:, None], self.feature.edges, self.feature.knots)
         else:
-            ids = given if self.field.owner == "context" else given[:, None]
+            ids = given if self.feature.scope == "request" else given[:, None]
         number, own = take(self.assignment, ids.long().clamp(min=0)).long().unbind(2)
         rows = zip(self.weights, [*self.partition.split(number), own], strict=False)
         present = (ids != PADDING).float()[..., None]
-        return (self.composer([take(*pair) for pair in rows]) * present).sum(1) / present.sum(1).clamp(min=1)
+        return (self.composer([take(*pair) for pair in rows]) * present).sum(1) / present.sum(1).clamp(min=1), numbers
+
+
+def _bucket_and_rank(
+    values: Tensor, edges: Sequence[float], knots: tuple[list[float], list[float]]
+) -> tuple[Tensor, Tensor]:
+    x, y = (
+        torch.tensor([*part, part[-1] + step], dtype=torch.float64) for part, step in zip(knots, (1, 0), strict=True)
+    )
+    buckets = 1 + (values >= torch.tensor([*edges, torch.nan], dtype=torch.float64)).sum(1, keepdim=True)
+    ranks = y[0] + (((values - x[:-1]) / (x[1:] - x[:-1])).clamp(0, 1) * (y[1:] - y[:-1])).sum(1, keepdim=True)
+    return torch.where(values.isnan(), 0, buckets), torch.where(values.isnan(), 0, ranks.float())
 
 
 class _Graph(nn.Module):
-    def __init__(self, ranker: Ranker) -> None:
+    def __init__(self, scorer: Scorer) -> None:
         super().__init__()
-        self.model, self.max_history = ranker.model, ranker.manifest.max_history
-        self.names = [layout.name for layout in ranker.manifest.layouts]
-        self.fields = nn.ModuleList(parts := [_Field(ranker, layout) for layout in ranker.manifest.layouts])
-        self._keys = [part.field.name if part.field.owner == "context" else part.field.owner for part in parts]
-        self.extra_inputs = [key for key in dict.fromkeys(self._keys) if key != ITEM]
+        self.model, self.max_history, fields = scorer.models[0], scorer.spec.max_history, scorer.collator.fields
+        self.fields = nn.ModuleList(_Field(self.model, scorer.collator.catalogue, field) for field in fields)
+        self._features = {field.name: field.features[0] for field in fields}
+        self._inputs = {name: f.name if f.scope == "request" else f.scope for name, f in self._features.items()}
+        self.examples = {USER: torch.zeros(2).long()} if USER in self._inputs.values() else {}
+        for feature in scorer.spec.schema.of("request"):
+            self.examples[feature.name] = torch.zeros(2).double() if feature.knots else torch.zeros(2, 1).long()
 
     def forward(self, history: Tensor, candidates: Tensor, adapter: Tensor, *extras: Tensor) -> Tensor:
         requests = torch.arange(history.shape[0])
@@ -78,42 +104,43 @@ class _Graph(nn.Module):
         history = history.gather(1, (past - self.max_history).clamp(min=0)[:, None] + positions).clamp(min=0)
 
         mentioned = torch.cat([history, candidates.clamp(min=0)], 1)
-        items, places = torch.unique(mentioned.flatten(), return_inverse=True)
-        places = places.view_as(mentioned)
-        given = {ITEM: items, **dict(zip(self.extra_inputs, extras, strict=True))}
-        vectors = {
-            name: field(given[key]) for name, field, key in zip(self.names, self.fields, self._keys, strict=True)
-        }
-        embedded = self.model.sum_fields(vectors, history.shape[0])
+        items, indices = torch.unique(mentioned.flatten(), return_inverse=True)
+        indices = indices.view_as(mentioned)
+        given, vectors = {ITEM: items, **dict(zip(self.examples, extras, strict=True))}, {}
+        numbers: dict[Scope, list[Tensor]] = {}
+        for (name, feature), field in zip(self._features.items(), self.fields, strict=True):
+            vectors[name], own = field(given[self._inputs[name]])
+            if own is not None:
+                numbers.setdefault(feature.scope, []).append(own)
         mask = candidates != PADDING
         batch = Batch(
             lookups={},
             bags={},
+            numbers={scope: torch.cat(parts, 1) for scope, parts in numbers.items()},
             items=items,
-            buckets=[Bucket(places[:, : history.shape[1]], past.clamp(1, self.max_history), requests)],
+            buckets=[Bucket(indices[:, : history.shape[1]], past.clamp(1, self.max_history), requests)],
             shared=False,
             readout=torch.where(past > 0, requests, history.shape[0]),
-            candidates=places[:, history.shape[1] :],
+            candidates=indices[:, history.shape[1] :],
             mask=mask,
             labels=mask,
         )
-        adaptation = None
+        network = self.model.network
+        embedded = network.inputs(batch, vectors)
+        described, adaptation = network.interaction.candidates(embedded), None
         if self.model.adapter is not None:
             # An adaptation of zeros is the identity.
-            (film, patches), on = self.model.adapter(embedded.items, batch.candidates, mask), adapter.float()
+            (film, patches), on = self.model.adapter(*described, mask), adapter.float()
             adaptation = Adaptation(None if film is None else film * on, {name: p * on for name, p in patches.items()})
         # The input must be used, or it would be left out of a graph that has no adapter.
-        return self.model.network(embedded, batch, adaptation).masked_fill(~mask, -torch.inf) + 0 * adapter.float()
+        return network(embedded, described, adaptation).masked_fill(~mask, -torch.inf) + 0 * adapter.float()
 
 
 def write_onnx(folder: Path) -> None:
-    graph = _Graph(Ranker.load(folder)).eval()
-    examples = {
-        "history": torch.zeros(2, 3).long(),
-        "candidates": torch.zeros(2, 5).long(),
-        "adapter": torch.tensor(True),
-    }
-    examples |= {name: torch.zeros((2,) if name == USER else (2, 1)).long() for name in graph.extra_inputs}
+    """Add the graph to an export's folder."""
+    graph = _Graph(ExportedModel.load(folder).scorer).eval()
+    lists = {"history": torch.zeros(2, 3).long(), "candidates": torch.zeros(2, 5).long()}
+    examples = lists | {"adapter": torch.tensor(True)} | graph.examples
     axes = {name: dict(enumerate(["requests", f"{name}_width"][: example.dim()])) for name, example in examples.items()}
     with warnings.catch_warnings(action="ignore"):
         # The newer exporter unrolls a GRU, which would fix the history's length.

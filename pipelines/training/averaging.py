@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...modules.base_model import Model
 from ...modules.embeddings.tables import held_rows
+from ...modules.model import Model
+from ..evaluation.held_out import validate
 from ..runs.building import loaded_model
 from ..runs.checkpoints import load
 from ..runs.progress import StageProgress, checkpoint_name, headline
 from ..runs.run import Run
 from ..runtime.world import World
-from ..scoring import validate
 from ..settings import Stage
 
 

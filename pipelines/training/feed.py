@@ -14,9 +14,9 @@ from ...data.loading.blocks import EventOrder
 from ...data.loading.pools import Pools
 from ...data.loading.sampler import Sampler
 from ...data.loading.stream import prefetch, stored_stream, training_stream
-from ..runs.building import collator_of
 from ..runs.run import Run
 from ..runtime.world import World
+from ..serving.scorer import build_collator
 from ..settings import Stage
 
 
@@ -35,13 +35,14 @@ class Feed:
     def __init__(self, run: Run, world: World, stage: Stage, causal: bool) -> None:
         settings, data = run.settings, run.data
         self._world, self._data, self._seed = world, settings.data, key_of(settings.seed, stage)
-        self._collator = collator_of(run)
+        self._shown = data.manifest.logged and settings.base.train_on != "events"
+        self._collator = build_collator(run.spec, data.catalogue, run.folder)
         self.batch_size, history = run.batch_size(stage), settings.data.max_history
         share, stored = (self.batch_size, self._seed, world.rank, world.ranks), run.stores_requests(stage)
         # FiLM makes each request's encoding its own, so only stage 1 shares sequences.
         self._shared = causal and stage == "base" and not stored
         if stored:
-            self._stream = stored_stream(data, history, settings.data.sample, *share)
+            self._stream = stored_stream(data, run.split_of(stage), history, settings.data.sample, *share)
         else:
             order = EventOrder(history, self._shared, settings.targets_per_user(stage), settings.data.sample)
             sampler = Sampler(Pools.read(data.folder / "pools"), settings.data.negatives)
@@ -50,8 +51,10 @@ class Feed:
 
     def make(self, step: int) -> Step:
         requests = self._stream.requests(step)
-        hiding = IdDropout(key_of(self._seed, "hide", step), self._data.hide_rare, self._data.hide_history)
-        batch = self._collator(requests, self._shared, hiding)
+        dropout = IdDropout(
+            key_of(self._seed, "hide", step), self._data.hide_rare, self._data.hide_history, self._shown
+        )
+        batch = self._collator(requests, self._shared, dropout)
         if self._world.device.type == "cuda":
             with torch.cuda.device(self._world.device):  # Or this thread would open a context on GPU 0.
                 batch = batch.map(lambda tensor: tensor.pin_memory())

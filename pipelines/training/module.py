@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...data.hashing import key_of
-from ...modules.base_model import Model
+from ...modules.model import Model
 from ..runs.checkpoints import State
 from ..runs.progress import StageProgress
 from ..runs.run import Run

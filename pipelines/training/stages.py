@@ -88,7 +88,7 @@ class _Schedule:
             load(latest, module.training_state(), world)
             world.say(f"Resuming the {stage} stage at step {progress.step:,}, from {latest.name}")
 
-        feed = Feed(run, world, stage, isinstance(getattr(model.network, "encoder", None), CausalEncoder))
+        feed = Feed(run, world, stage, isinstance(model.network.encoder, CausalEncoder))
         progress.steps_per_epoch = max(feed.steps_per_epoch, 1)
         limit = min(settings.max_epochs * feed.steps_per_epoch, settings.max_steps or 2**62)
         if replay := (run.manifest.replay or {}).get(stage):

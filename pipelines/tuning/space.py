@@ -110,8 +110,11 @@ def has_effect(name: str, values: Mapping[str, Any]) -> bool:
 
 
 def space_for(run: Run, fixed: Mapping[str, Any], file: Path | None) -> Space:
-    """The usual space for the run's data, less the settings that the user fixed, then changed by their file."""
-    space = dict(_TABLE if run.data.manifest.table else _LOG)
+    """Return the usual space for the run's data, less the settings that the user fixed, then changed by their file."""
+    space = dict(_LOG if run.data.schema.has_history else _TABLE)
+    if run.settings.model.interaction != "auto":
+        unused = ("table.model",) if run.spec.interaction == "dsn" else ("table.model", *_OF_THE_NETWORK)
+        space = {n: v for n, v in space.items() if n not in unused and (run.spec.sparse or not n.startswith("table."))}
     if any(layout.members and layout.compression > 1 for layout in run.manifest.layouts):
         space |= _LARGE_TABLES
     if "adapter" in run.settings.stages:
@@ -157,11 +160,11 @@ def inside(space: Space, values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def resolved(run: Run) -> dict[str, Any]:
-    """The run's settings, with numbers for those that were left to it."""
+    """Return the run's settings, with numbers for those that were left to it."""
     values = values_of(run.settings)
     for stage in run.settings.stages:
         names = (f"{stage}.{name}" for name in ("learning_rate", "table_learning_rate", "batch_size"))
         values |= dict(zip(names, (*run.learning_rates(stage), run.batch_size(stage)), strict=True))
-    if (schema := run.data.manifest.table) and values["table.l2"] == "auto":
-        values["table.l2"] = schema.l2
+    if values["table.l2"] == "auto":
+        values["table.l2"] = run.data.schema.l2
     return values

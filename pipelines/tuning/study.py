@@ -52,7 +52,7 @@ def plan_study(
     run, fixed = plan_run(data, out / "unplanned", settings), values_of(settings, only_given=True)
     if not run.data.manifest.report.requests["validation"]:
         raise QuorankError(f"{data} has no validation split to compare trials on")
-    if search.auto_dsn and not (run.data.manifest.table and run.settings.table.model == "dsn"):
+    if search.auto_dsn and (run.data.schema.has_history or run.spec.interaction != "dsn"):
         raise QuorankError("--auto-dsn is for a wide table and table.model dsn")
     if search.strategy == "population" and (search.folds > 1 or search.auto_dsn):
         raise QuorankError("a population shares weights, so it takes neither --folds nor --auto-dsn")
@@ -60,7 +60,7 @@ def plan_study(
     if run.settings.adapter.schedule == "joint" or "adapter.schedule" in space:
         raise QuorankError("a study trains its adapters on one base; set adapter.schedule to frozen or finetune")
     if "adapter" in run.settings.stages and "table.model" in space:
-        raise QuorankError("a linear model has no adapter; to vary table.model, set adapter.max_epochs 0")
+        raise QuorankError("a study gives a linear model no adapter; to vary table.model, set adapter.max_epochs 0")
     if (out / STUDY_FILE).exists():
         earlier = _resumed(StudyManifest.read(out), run.manifest.fingerprint, search, fixed, out)
         return earlier.model_copy(update={"budget": budget, "data": run.data.folder})

@@ -6,14 +6,13 @@ from typing import Any, cast
 
 import torch
 
+from ...modules.interactions.dsn import DeepSparseNetwork, Structure
 from ...modules.settings import Operation
-from ...modules.table_model import Structure, TableModel
+from ..evaluation.held_out import batched, held_out, mean_metrics, scorer_of
 from ..runs.building import loaded_model
 from ..runs.progress import headline
 from ..runs.run import Run
 from ..runtime.world import World
-from ..scoring import batched, evaluating, held_out
-from ..table_scoring import measure
 
 _ROWS = 20_000
 _PRICE = 1e-5
@@ -23,18 +22,16 @@ _PRICE = 1e-5
 def choose_structure(world: World, folder: Path, seconds: float) -> dict[str, Any]:
     """Drop operations, then narrow each field, while that does not cost score. Returns the settings of the result."""
     run, deadline = Run.open(folder), time.monotonic() + seconds
-    model, schema = cast(TableModel, loaded_model(run, world, run.best_checkpoint().name)), run.data.manifest.table
-    batches = [batch for _, batch in batched(run, world, held_out(run, world, "validation", _ROWS))]
+    model = loaded_model(run, world, run.best_checkpoint().name)
+    network, scorer = cast(DeepSparseNetwork, model.network.interaction), scorer_of(run, world, [model])
+    batches = [batch for _, batch in batched(run, scorer, held_out(run, world, "validation", _ROWS))]
 
     def worth(structure: Structure) -> float:
-        assert schema
-        model.structure = structure
-        with evaluating(model):
-            metrics = measure(world, schema, ((batch, model(batch)) for batch in batches))
+        network.structure = structure
         size = len(structure.operations) + int(structure.widths.sum()) / 4
-        return headline({name: measured.value for name, measured in metrics.items()}) - _PRICE * size
+        return headline(mean_metrics(scorer, batches, world)) - _PRICE * size
 
-    features, table = model.network.deep_features, run.settings.table
+    features, table = network.deep_features, run.settings.table
     best = Structure(table.operations, torch.full((len(features),), table.dim))
     while len(best.operations) > 1 and time.monotonic() < deadline:
         fewer: list[list[Operation]] = [[kept for kept in best.operations if kept != name] for name in best.operations]

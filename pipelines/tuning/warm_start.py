@@ -13,17 +13,18 @@ _NEAREST = 3
 
 
 def meta_features(data: Dataset) -> dict[str, float]:
-    """Logarithms and shares, so that a difference of 1 means about as much in each. Tables and logs share none."""
-    report, schema = data.manifest.report, data.manifest.table
-    if schema is None:
+    """Describe data by logarithms and shares, in each of which 1 means about as much. Tables and logs share none."""
+    report, schema = data.manifest.report, data.schema
+    if schema.has_history:
         sizes = {"events": report.events, "events a user": report.events / report.users}
-        sizes |= {"events an item": report.events / report.items, "fields": len(data.manifest.fields)}
+        sizes |= {"events an item": report.events / report.items, "fields": len(schema.features)}
         return {name: math.log10(size) for name, size in sizes.items()} | {"logged": data.manifest.logged}
-    values = sum(fitted.size for fitted in schema.fitted) / len(schema.fitted)
-    sizes = {"rows": report.events, "features": len(schema.fitted), "rows a value": report.events / values}
+    objective = schema.objective
+    values = sum(feature.size for feature in schema.features) / len(schema.features)
+    sizes = {"rows": report.events, "features": len(schema.features), "rows a value": report.events / values}
     return {name: math.log10(size) for name, size in sizes.items()} | {
-        "numeric share": len(schema.knots) / len(schema.fitted),
-        "rarer class": min(schema.target.mean, 1 - schema.target.mean) if schema.target.task == "binary" else 1,
+        "numeric share": sum(feature.numbers for feature in schema.features) / len(schema.features),
+        "rarer class": min(objective.mean, 1 - objective.mean) if objective.loss == "binary" else 1,
         "grouped": schema.group is not None,
     }
 

@@ -7,10 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ...data.dataset import Dataset
+from ...data.dataset import FINAL, Dataset
 from ...data.folders import publishing, write_text
-from ...data.prepare.log.preparation import prepare_fold
-from ...data.prepare.log.splitting import FINAL
+from ...data.prepare.prepare import prepare_fold
 from ...slurm.signals import Interrupted
 from ..runs.run import STUDY_RUN, RunManifest
 from ..runtime.lock import file_lock

@@ -14,7 +14,7 @@ from optuna.trial import TrialState
 from ...data.dataset import Dataset
 from ...data.errors import QuorankError, TrainingFailed
 from ...data.folders import write_text
-from ...data.prepare.log.preparation import prepare_fold
+from ...data.prepare.prepare import prepare_fold
 from ...modules.settings import Operation
 from ...slurm.jobs import requeue_if_running
 from ...slurm.signals import Interrupted, deferring_signals, received_signals, wants_requeue
@@ -47,7 +47,9 @@ class _Worker:
         self.fixed = {"wandb.group": folder.name, "trainer.threads": threads} | self.manifest.fixed
         # After the last training come the evaluation on the test split, and two reports.
         requests = self.data.manifest.report.requests["test"]
-        finishing = 2.5 + requests * (3e-5 * self.data.manifest.most_candidates if self.data.manifest.table else 1.2e-3)
+        finishing = 2.5 + requests * (
+            1.2e-3 if self.data.schema.has_history else 3e-5 * self.data.manifest.most_candidates
+        )
         self.deadline = self.manifest.budget - min(finishing, self.manifest.budget / 3)
         self.winner, self.stores = Winner(folder, self.manifest, self.fixed), list[TrialStore]()
 

@@ -1,12 +1,21 @@
 import itertools
 import math
+import pkgutil
 
 import numpy as np
 import pytest
 import torch
 
-from quorank.modules.metrics import HIT_CUTOFFS, METRICS, rankable, request_metrics
-from quorank.pipelines.evaluation.results import Sums
+from quorank.modules.metrics import Ranking
+from quorank.modules.registry import REQUEST_METRICS
+
+METRICS = ("gauc", "ndcg", "mrr", "hit@1", "hit@5", "hit@10")
+
+
+def request_metrics(scores, labels, mask):
+    return torch.stack(
+        [pkgutil.resolve_name(REQUEST_METRICS[name])(Ranking(scores, labels, mask)) for name in METRICS], 1
+    )
 
 
 def by_enumeration(scores, labels):
@@ -23,7 +32,7 @@ def by_enumeration(scores, labels):
                 np.mean([hit < miss for hit in hits for miss in misses]),
                 sum(1 / math.log2(place + 2) for place in hits) / ideal,
                 1 / (hits[0] + 1),
-                *(hits[0] < k for k in HIT_CUTOFFS),
+                *(hits[0] < k for k in (1, 5, 10)),
             ]
         )
     return np.mean(results, axis=0)
@@ -33,7 +42,7 @@ def test_metrics_equal_the_mean_over_all_orders_of_ties():
     rng = np.random.default_rng(0)
     scores, labels = torch.tensor(rng.integers(0, 3, (80, 7))).float(), torch.tensor(rng.random((80, 7)) < 0.3).float()
     mask = torch.tensor(rng.random((80, 7)) < 0.8)
-    usable, result = rankable(labels, mask), request_metrics(scores, labels, mask)
+    usable, result = Ranking(scores, labels, mask).rankable, request_metrics(scores, labels, mask)
     assert 40 < usable.sum() < 80
     for row in usable.nonzero()[:, 0]:
         expected = by_enumeration(scores[row][mask[row]].tolist(), labels[row][mask[row]].tolist())
@@ -47,21 +56,3 @@ def test_constant_scores_are_chance_wherever_the_positive_stands(place):
     result = dict(zip(METRICS, request_metrics(torch.ones(1, 100), labels, labels >= 0)[0].tolist(), strict=True))
     assert result["gauc"] == pytest.approx(0.5)
     assert result["hit@10"] == pytest.approx(0.1)
-
-
-def test_ranks_with_unequal_shares_are_weighed_by_request():
-    parts = [Sums(["model"], ["hit"]) for _ in range(2)]
-    parts[0].add(np.ones((10, 1, 1)), "", np.full(10, "all"))
-    parts[1].add(np.zeros((990, 1, 1)), "", np.full(990, "all"))
-    assert parts[0].merge(parts).scores(("", "all")).systems["model"]["hit"].mean == pytest.approx(0.01)
-
-
-def test_the_interval_is_scipys():
-    from scipy import stats
-
-    values = np.random.default_rng(0).random(500)
-    sums = Sums(["model"], ["gauc"])
-    sums.add(values[:, None, None], "", np.full(500, "all"))
-    estimate = sums.scores(("", "all")).systems["model"]["gauc"]
-    low, high = stats.norm.interval(0.95, values.mean(), stats.sem(values))
-    assert (estimate.mean - estimate.margin, estimate.mean + estimate.margin) == pytest.approx((low, high))

@@ -13,13 +13,13 @@ from helpers import held_out_requests, prepared, small
 
 from quorank.data.errors import QuorankError
 from quorank.pipelines.evaluation.evaluate import evaluate
+from quorank.pipelines.evaluation.held_out import batched, held_out, scorer_of
 from quorank.pipelines.rank import rank
 from quorank.pipelines.ranker import Ranker, _best_first
 from quorank.pipelines.runs.building import add_adapter, build_model
 from quorank.pipelines.runs.checkpoints import load
 from quorank.pipelines.runs.run import Run
 from quorank.pipelines.runtime.launch import launch
-from quorank.pipelines.scoring import batched, evaluating, held_out
 from quorank.pipelines.serving.export import export
 from quorank.pipelines.settings import TrainerSettings, settings_from
 from quorank.pipelines.train import train
@@ -46,8 +46,8 @@ def scores_in_evaluation(world, folder):
     model = build_model(run, world)
     add_adapter(model, run, world)
     load(run.best_checkpoint(), model.named_state(), world)
-    with evaluating(model):
-        return torch.cat([model(batch) for _, batch in batched(run, world, held_out(run, world, "test"))])
+    scorer = scorer_of(run, world, [model])
+    return torch.cat([scorer.score_batch(batch) for _, batch in batched(run, scorer, held_out(run, world, "test"))])
 
 
 def test_a_moved_export_scores_as_evaluation_did_without_the_data_or_torchrec(data, run, model, requests, tmp_path):
@@ -109,7 +109,7 @@ def test_new_users_new_items_and_empty_lists_are_answered_and_counted(model, req
 
 
 def test_the_fallbacks_are_trained(ranker, data):
-    assert ranker.model.network.no_history.any()
+    assert ranker.scorer.models[0].network.no_history.any()
     popular = data.catalogue.counts("item").argmax()
     name = data.catalogue.vocabulary("item").ids[
         int(np.flatnonzero(data.catalogue.vocabulary("item").indices == popular)[0])
@@ -243,7 +243,7 @@ def test_attributes_and_context_rank_items_and_users_that_have_no_events(tmp_pat
 def test_scores_are_the_same_when_the_caches_overflow_and_threads_share_them(data, model, monkeypatch):
     requests = [{k: row[k] for k in ("history", "candidates")} for row in held_out_requests(data)[:60]]
     expected = Ranker.load(model).rank_table(pa.Table.from_pylist(requests))["scores"].to_pylist()
-    monkeypatch.setattr("quorank.data.encoding._MOST_REMEMBERED", 30)
+    monkeypatch.setattr("quorank.data.featurizer.ids._MOST_REMEMBERED", 30)
     for rows in (10, 50):
         monkeypatch.setattr("quorank.pipelines.serving.item_cache._BYTES", rows * 16 * 4)
         ranker = Ranker.load(model)

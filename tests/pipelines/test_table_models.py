@@ -82,7 +82,8 @@ def test_an_export_scores_raw_rows_as_evaluation_does(tmp_path, label, options):
         rank(tmp_path / "model", tmp_path / "fresh.csv", tmp_path / "theirs.parquet")
 
 
-def test_the_adapter_learns_from_a_rows_group(tmp_path):
+@pytest.mark.parametrize("interaction", ["dsn", "linear", "mlp"])
+def test_the_adapter_learns_from_a_rows_group(tmp_path, interaction):
     rng = np.random.default_rng(0)
     price = rng.normal(size=(1500, 1)) * 3 + rng.normal(size=(1500, 4))
     columns = {
@@ -92,7 +93,10 @@ def test_the_adapter_learns_from_a_rows_group(tmp_path):
     }
     data = table_of(tmp_path, pa.table(columns).take(rng.permutation(6000)), group="request")
     metrics = train(
-        data.folder, tmp_path / "run", settings({"adapter.max_epochs": 5, "adapter.learning_rate": 0.01}), 1
+        data.folder,
+        tmp_path / "run",
+        settings({"adapter.max_epochs": 5, "adapter.learning_rate": 0.01, "model.interaction": interaction}),
+        1,
     )
     gain = evaluate(tmp_path / "run", devices=1).systems["gain"]
     assert metrics["adapter_helped"] and gain["auc"].mean > 0.1
@@ -128,11 +132,13 @@ def test_a_table_is_refitted_on_all_rows_and_refuses_a_logs_settings(tmp_path, p
         train(data.folder, tmp_path / "other", settings({"model.encoder": "sasrec"}), 1)
 
 
-def test_a_run_lends_its_settings_over_a_tables_defaults_but_no_adapter_to_a_linear_model(tmp_path):
+def test_a_run_lends_its_settings_over_a_tables_defaults_and_a_linear_model_adapts_only_if_asked(tmp_path):
     data = table_of(tmp_path, without(mixed(), "amount"), group="request")
     first = {"table.model": "linear", "embedding.damping": 0.1, "embedding.threshold": 10, "base.max_epochs": 1}
     train(data.folder, tmp_path / "run", settings_from(first | {"wandb.mode": "disabled"}), 1)
     settings = plan_run(data.folder, tmp_path / "next", settings_from({}), init=tmp_path / "run").settings
     assert settings.embedding.damping == 0.1 and settings.stages == ["base"]
-    with pytest.raises(QuorankError, match=r"needs table\.model dsn"):
-        plan_run(data.folder, tmp_path / "run", settings_from({"adapter.max_epochs": 5}))
+    assert plan_run(data.folder, tmp_path / "run", settings_from({"adapter.max_epochs": 5})).settings.stages[1:]
+    ungrouped = table_of(tmp_path / "ungrouped", without(mixed(), "amount"))
+    with pytest.raises(QuorankError, match="needs data prepared with --group"):
+        plan_run(ungrouped.folder, tmp_path / "other", settings_from({"adapter.max_epochs": 5}))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from ...table.schema import COLUMN_BUCKETS
+from ...schema import COLUMN_BUCKETS
 from ...transforms import Statistic, Transform
 from .sample import Sample
 
@@ -22,7 +22,7 @@ def atoms(sample: Sample, found: Iterable[Transform]) -> list[Transform]:
     schema = sample.schema
     coarse = (4, 8) if len(schema.named("numeric")) <= _FEW_NUMERIC else (4,)
     features = []
-    for feature in [*schema.column_features, *(feature for feature in found if feature.statistic)]:
+    for feature in [*schema.column_transforms, *(feature for feature in found if feature.statistic)]:
         if feature.buckets:
             features += [feature.model_copy(update={"buckets": count, "gain": None}) for count in coarse]
         elif feature.column not in schema.named("multi"):

@@ -4,9 +4,8 @@ from functools import cache
 
 import numpy as np
 
-from ...dataset import Dataset
+from ...dataset import TRAIN, VALIDATION, Dataset
 from ...hashing import numbered
-from ...prepare.log.splitting import TRAIN, VALIDATION
 from ...transforms import Transform
 from ..store import ColumnStore
 from ..transformer import Transformer
@@ -15,8 +14,7 @@ from .linear import FOLDS, Coded
 
 class Sample:
     def __init__(self, data: Dataset, most_rows: int, seed: int) -> None:
-        assert data.manifest.table
-        self.schema, store, rng = data.manifest.table, ColumnStore(data.folder), np.random.default_rng(seed)
+        self.schema, store, rng = data.schema, ColumnStore(data.folder), np.random.default_rng(seed)
         split, request = store.read("split"), store.read("request")
         training, validation = (np.flatnonzero(split == code) for code in (TRAIN, VALIDATION))
         self.timed = self.schema.time is not None and self.schema.split in ("time", "none")
@@ -29,7 +27,7 @@ class Sample:
         self._rows = np.concatenate([training := training[-most_rows:], validation[: most_rows // 2]])
         self.training = len(training)
         self.column = cache(lambda name: store.column(self.schema, name)[self._rows])
-        self.labels = self.column(self.schema.target.column)
+        self.labels = self.column(self.schema.objective.label)
         # What must not span splits must not span folds, or a feature could score by recognising it.
         units = (store.read("unit") if data.manifest.options["split_by"] else request)[training]
         units, count = numbered(units.astype(np.uint64))

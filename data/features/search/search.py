@@ -27,11 +27,11 @@ _FIRST_L2 = 4.0
 class Search:
     def __init__(self, sample: Sample, spent: Callable[[], float]) -> None:
         """`spent` gives the share of the budget that is gone. At 1 the search ends with what it has."""
-        self._sample, self._spent, target = sample, spent, sample.schema.target
+        self._sample, self._spent, objective = sample, spent, sample.schema.objective
         self.found = list(sample.schema.listed.features)
-        own = [f for f in sample.schema.column_features if f.column not in sample.schema.named("multi")]
-        binary = target.task == "binary"
-        labels = sample.labels if binary else (sample.labels - target.mean) / target.std
+        own = [f for f in sample.schema.column_transforms if f.column not in sample.schema.named("multi")]
+        binary = objective.loss == "binary"
+        labels = sample.labels if binary else (sample.labels - objective.mean) / objective.std
         coded = list(map(sample.keep, [*own, *self.found]))
         self.model = FoldModel(labels, sample.folds, binary, coded, sample.schema.listed.l2 or _FIRST_L2).refitted(
             _SWEEPS

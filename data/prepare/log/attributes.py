@@ -1,9 +1,8 @@
-"""Turn columns about items, users and context into fields. Buckets and counts come from training events only."""
+"""Turn the columns of a log, its requests, items and users into features. They are fitted to training rows."""
 
 import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import cast, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -13,103 +12,101 @@ import pyarrow.parquet as pq
 from ...catalogue import Catalogue
 from ...dataset import Dataset
 from ...errors import QuorankError
-from ...io.cells import BRACKETED, Cells, are_numbers, as_text, category_text, is_list, numbers_of, share_like
+from ...features.columns import named_like_an_id
+from ...features.kinds import BUCKETS, KINDS, kind_of
+from ...io.cells import BRACKETED, Cells, are_numbers, as_text, category_text, is_list, share_like
 from ...io.source import Source
-from ...schema import Field, Kind, Owner
+from ...schema import GAP, ITEM, PREFIXES, USER, Feature, Scope
 from ...vocabulary import UNKNOWN, Vocabulary
-
-_BUCKETS = 32
-_KINDS = [kind for kind in get_args(Kind) if kind != "id"]
 
 
 @dataclass(frozen=True)
 class Attribute:
-    """A column that the user asked for, or left to us."""
+    """A column that the user asked for as a feature, or left to us."""
 
-    owner: Owner
+    scope: Scope
     column: str
-    kind: Kind | None = None
+    kind: str | None = None
     asked_for: bool = True
 
     @classmethod
-    def parse(cls, owner: Owner, spec: str) -> "Attribute":
+    def parse(cls, scope: Scope, spec: str) -> "Attribute":
+        """Read `COLUMN` or `COLUMN:KIND`."""
         column, _, kind = spec.rpartition(":")
-        return cls(owner, column, cast(Kind, kind)) if kind in _KINDS else cls(owner, spec)
+        return cls(scope, column, kind) if column and kind in KINDS else cls(scope, spec)
 
     @classmethod
-    def of(cls, field: Field) -> "Attribute":
-        return cls(field.owner, field.column, field.kind)
+    def of(cls, feature: Feature) -> "Attribute":
+        """Describe the column that a feature was made from."""
+        return cls(feature.scope, feature.column, feature.kind)
 
     @property
     def name(self) -> str:
-        """Safe as a file, module and setting name."""
-        return f"{self.owner}_" + re.sub(r"[\W_]+", "_", self.column.lower()).strip("_")
+        """The feature's name, which is safe as that of a file, a module and a setting."""
+        suffix = "_gap" if self.column == GAP else re.sub(r"[\W_]+", "_", self.column.lower()).strip("_")
+        return f"{PREFIXES[self.scope]}_{suffix}"
 
 
-def _infer_kind(values: Cells, separator: str) -> Kind:
+def _infer_kind(column: str, values: Cells, separator: str) -> str:
     if is_list(values):
         return "multi"
     text = category_text(values, "a feature column").drop_null()
     if pc.any(pc.match_substring(text, separator)).as_py() or share_like(text, BRACKETED) > 0.9:
         return "multi"
     numeric = pa.types.is_temporal(values.type) or pa.types.is_floating(values.type) or are_numbers(text)
-    return "numeric" if numeric and pc.count_distinct(text).as_py() > _BUCKETS else "categorical"
-
-
-def _quantiles(values: np.ndarray, weights: np.ndarray) -> tuple[float, ...]:
-    usable = np.isfinite(values) & (weights > 0)
-    if not usable.any():
-        return ()
-    levels = np.arange(1, _BUCKETS) / _BUCKETS
-    return tuple(
-        np.unique(np.quantile(values[usable], levels, weights=weights[usable], method="inverted_cdf")).tolist()
-    )
+    # Two values have no order to keep.
+    ordered = numeric and not named_like_an_id(column) and pc.count_distinct(text).as_py() > 2
+    return "numeric" if ordered else "categorical"
 
 
 @dataclass(frozen=True)
-class FieldMaker:
+class FeatureFitter:
+    """Fits features to training rows, and adds them to a catalogue."""
+
     catalogue: Catalogue
     separator: str
     earlier: Catalogue | None
-    """A field that it has keeps its kind, buckets and indices."""
+    """A feature that it has keeps its kind, buckets and indices."""
+    logged: bool
 
-    def add(self, feature: Attribute, values: Cells, events: np.ndarray) -> str:
-        """Add a field whose cell `i` has `events[i]` training events. Return a line for the report."""
-        name, label = feature.name, f"{feature.owner} column {feature.column!r}"
-        if name in self.catalogue.fields:
-            raise QuorankError(f"two {feature.owner} columns are named like {feature.column!r}; use only one")
+    def add(self, attribute: Attribute, values: Cells, events: np.ndarray) -> str:
+        """Add a feature whose cell `i` has `events[i]` training events. Return a line for the report."""
+        name, prefix = attribute.name, PREFIXES[attribute.scope]
+        label, stored = f"{prefix} column {attribute.column!r}", attribute.scope in (ITEM, USER)
+        if name in self.catalogue.features:
+            raise QuorankError(f"two {prefix} columns are named like {attribute.column!r}; use only one")
         cell = values.type.value_type if is_list(values) else values.type
         if pa.types.is_nested(cell) or pa.types.is_binary(cell) or pa.types.is_large_binary(cell):
-            if feature.asked_for:
+            if attribute.asked_for:
                 raise QuorankError(f"{label} has type {values.type}; a feature holds text, numbers or lists of them")
             return f"{label} is not used: it has type {values.type}"
-        earlier = self.earlier if self.earlier and name in self.earlier.fields else None
-        field = earlier.fields[name] if earlier else self._fit(feature, values, events)
-        vocabulary, size = None, len(field.edges) + 2
-        if field.kind != "numeric":
-            tokens = field.tokens(values)[0].drop_null()
-            vocabulary = (earlier.vocabulary(name) if earlier else Vocabulary.empty()).extended(tokens)
-            size = len(vocabulary.ids) + 1
-            if not feature.asked_for and (size == 1 or size > max(len(tokens) / 2, _BUCKETS)):
-                return f"{label} is not used: its values are hardly ever shared"
-        cells = field.encode(values, vocabulary)
-        counts = np.bincount(cells.values, events[cells.row_of_value], minlength=size)
-        self.catalogue.add(field, counts, vocabulary, None if feature.owner == "context" else cells)
-        return f"{label}: {field.kind}, {size - 1:,} values"
 
-    def _fit(self, feature: Attribute, values: Cells, events: np.ndarray) -> Field:
-        kind, edges = feature.kind or _infer_kind(values, self.separator), ()
-        if kind == "numeric":
-            weights = events if feature.owner == "context" else np.minimum(events, 1)
-            edges = _quantiles(numbers_of(values, f"column {feature.column!r}"), weights)
-        return Field(
-            name=feature.name,
-            owner=feature.owner,
-            kind=kind,
-            column=feature.column,
-            edges=edges,
-            separator=self.separator,
+        shown = self.catalogue.counts(attribute.scope, shown=True) if stored and self.logged else None
+        # An item or user counts once, however many events it has.
+        weights = np.minimum(events if shown is None else events + shown, 1) if stored else events
+        earlier = self.earlier if self.earlier and name in self.earlier.features else None
+        feature = earlier.features[name] if earlier else self._fit(attribute, values, weights)
+        kind, vocabulary, size = kind_of(feature.kind), Vocabulary.empty(), feature.size
+        if kind.has_vocabulary:
+            tokens = kind.tokens(feature, values)[0].drop_null()
+            vocabulary = (earlier.vocabulary(name) if earlier else vocabulary).extended(tokens)
+            size = len(vocabulary.ids) + 1
+            if not attribute.asked_for and (size == 1 or size > max(len(tokens) / 2, BUCKETS)):
+                return f"{label} is not used: its values are hardly ever shared"
+        cells, numbers = kind.encode(feature, values, vocabulary)
+        counts = np.bincount(cells.values, events[cells.row_of_value], minlength=size)
+        shown = None if shown is None else np.bincount(cells.values, shown[cells.row_of_value], minlength=size)
+        self.catalogue.add(feature, counts, vocabulary if kind.has_vocabulary else None, shown)
+        if stored:
+            self.catalogue.add_attribute(feature, cells, numbers)
+        return f"{label}: {feature.kind}, {size - 1:,} values"
+
+    def _fit(self, attribute: Attribute, values: Cells, weights: np.ndarray) -> Feature:
+        kind = attribute.kind or _infer_kind(attribute.column, values, self.separator)
+        feature = Feature(
+            name=attribute.name, scope=attribute.scope, kind=kind, column=attribute.column, separator=self.separator
         )
+        return kind_of(kind).fit(feature, values, weights)
 
 
 def by_index(values: Cells, indices: np.ndarray, size: int) -> Cells:
@@ -127,12 +124,13 @@ class AttributeFile:
     label: str
     features: list[Attribute]
     table: pa.Table
-    """The column `id`, and one for each feature under its field's name."""
+    """The column `id`, and one for each feature under its name."""
 
     @classmethod
     def read(
         cls, source: Source, key: str, features: list[Attribute], stored: "AttributeFile | None"
     ) -> "AttributeFile":
+        """Read a user's file, after the rows of an earlier one."""
         read = source.read([key, *(feature.column for feature in features)])
         ids = as_text(read[key], f"{source.location}: column {key!r}")
         table = pa.table({"id": ids, **{feature.name: read[feature.column] for feature in features}})
@@ -148,25 +146,29 @@ class AttributeFile:
         return cls(PurePosixPath(source.location).name, features, table)
 
     @classmethod
-    def stored(cls, data: Dataset, owner: Owner) -> "AttributeFile | None":
+    def stored(cls, data: Dataset, owner: Scope) -> "AttributeFile | None":
+        """Read the copy that prepared data keeps, if it has one."""
         if not (data.folder / f"{owner}s.parquet").exists():
             return None
         table = pq.ParquetFile(data.folder / f"{owner}s.parquet").read()
         return cls(
-            f"the earlier {owner} file", [Attribute.of(data.catalogue.fields[n]) for n in table.column_names[1:]], table
+            f"the earlier {owner} file",
+            [Attribute.of(data.catalogue.features[n]) for n in table.column_names[1:]],
+            table,
         )
 
-    def add_fields(self, maker: FieldMaker, owner: Owner, folder: Path) -> list[str]:
-        counts, ids = maker.catalogue.counts(owner), self.table["id"]
-        indices = maker.catalogue.vocabulary(owner).encode(ids)
+    def add_features(self, fitter: FeatureFitter, owner: Scope, folder: Path) -> list[str]:
+        """Fit the file's features and keep its copy. Return lines for the report."""
+        counts, ids = fitter.catalogue.counts(owner), self.table["id"]
+        indices = fitter.catalogue.vocabulary(owner).encode(ids)
         described, trained = np.count_nonzero(counts[np.unique(indices)]), np.count_nonzero(counts)
         if trained and not described:
             example = f"are its ids, such as {ids[0]}, spelled the same?" if len(ids) else "it has no ids"
             raise QuorankError(f"{self.label} describes no {owner} of the log; {example}")
         notes = [f"{self.label} describes {described:,} of the {trained:,} {owner}s with training events"]
-        notes += [maker.add(f, by_index(self.table[f.name], indices, len(counts)), counts) for f in self.features]
+        notes += [fitter.add(f, by_index(self.table[f.name], indices, len(counts)), counts) for f in self.features]
         latest = len(indices) - 1 - np.unique(indices[::-1], return_index=True)[1]
-        used = [name for name in self.table.column_names if name in ("id", *maker.catalogue.fields)]
+        used = [name for name in self.table.column_names if name in ("id", *fitter.catalogue.features)]
         pq.write_table(self.table.select(used).take(latest), folder / f"{owner}s.parquet", compression="zstd")
         return notes
 
@@ -175,8 +177,8 @@ def _check_repeats(location: str, table: pa.Table, features: list[Attribute]) ->
     first = np.asarray(pc.index_in(table["id"], table["id"].combine_chunks()))
     repeats = np.flatnonzero(first != np.arange(len(table)))
     for one, other in zip(table.take(first[repeats]).to_pylist(), table.take(repeats).to_pylist(), strict=True):
-        for feature in (feature for feature in features if repr(one[feature.name]) != repr(other[feature.name])):
+        if feature := next((f for f in features if repr(one[f.name]) != repr(other[f.name])), None):
             raise QuorankError(
-                f"{location} gives {feature.owner} {one['id']} two values of {feature.column!r}, "
-                f"{one[feature.name]!r} and {other[feature.name]!r}; keep one row for each {feature.owner}"
+                f"{location} gives {feature.scope} {one['id']} two values of {feature.column!r}, "
+                f"{one[feature.name]!r} and {other[feature.name]!r}; keep one row for each {feature.scope}"
             )

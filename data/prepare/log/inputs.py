@@ -11,20 +11,27 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...dataset import Dataset
-from ...encoding import CANDIDATES, LABELS, SOURCE, binary_labels
 from ...errors import QuorankError
-from ...io.cells import category_text, split_cells
+from ...io.cells import CANDIDATES, LABELS, SOURCE, binary_labels, category_text, split_cells
 from ...io.filters import RowFilter
 from ...io.source import Source
 from ...jagged import list_lengths
-from ...schema import Owner
+from ...schema import GAP, Scope
 from ...transforms import FeatureList
 from ..settings import PrepareSettings
 from .attributes import Attribute, AttributeFile
 
 _DEFAULT_CATEGORY = "categories"
 _NEVER_INHERITED = {"items", "users", "requests", "append", "spill", "memory_limit", "features"}
-_FIXED = ("context", "category", "item_features", "user_features", "list_separator")
+_FIXED = (
+    "context",
+    "event_features",
+    "candidate_features",
+    "category",
+    "item_features",
+    "user_features",
+    "list_separator",
+)
 
 
 class RowSource(Protocol):
@@ -46,13 +53,23 @@ def stream(rows: RowSource, dropped: Counter[str]) -> Iterator[tuple[int, pa.Rec
 
 
 class Events:
+    """The log, as rows with the columns user, item and time."""
+
     def __init__(self, location: str | Path, settings: PrepareSettings) -> None:
         self.source = Source(location, [settings.user, settings.item, settings.time], settings)
         self.columns = {
             role: self.source.require(getattr(settings, role), f"--{role}") for role in ("user", "item", "time")
         }
         self._filter = RowFilter(settings.where, self.source)
-        self.columns |= {f"where{place}": column for place, column in enumerate(self._filter.columns)}
+        self.columns |= {f"where{number}": column for number, column in enumerate(self._filter.columns)}
+
+    def add_feature(self, feature: Attribute, option: str) -> None:
+        """Read a feature's column too."""
+        if feature.scope == "event" and feature.column == "time":
+            raise QuorankError(
+                f"{option} cannot take a column named 'time', since history_time holds the events' times"
+            )
+        self.columns[feature.name] = self.source.require(feature.column, option)
 
     def rename(self, batch: pa.RecordBatch, dropped: Counter[str]) -> pa.RecordBatch:
         batch = self._filter(batch, dropped)
@@ -78,6 +95,17 @@ class Impressions:
         self.columns["label"] = source.require(settings.label or (LABELS if self._as_lists else "label"), "--label")
         if source.has(SOURCE):
             self.columns[SOURCE] = source.require(SOURCE)
+        self._per_candidate = ["label"]
+
+    def add_feature(self, feature: Attribute, option: str) -> None:
+        """Read a feature's column too. Beside `candidates`, a candidate's is a list named `candidate_COLUMN`."""
+        listed = feature.scope == "candidate" and self._as_lists
+        column = self.source.require(f"candidate_{feature.column}" if listed else feature.column, option)
+        if column == self.columns["label"]:
+            raise QuorankError(f"{option} names the label {column!r}, which is not known when ranking; leave it out")
+        self.columns[feature.name] = column
+        if listed:
+            self._per_candidate.append(feature.name)
 
     def rename(self, batch: pa.RecordBatch, dropped: Counter[str]) -> pa.RecordBatch:
         columns = {ours: batch[name] for ours, name in self.columns.items()}
@@ -85,23 +113,27 @@ class Impressions:
             "logged"
         )
         if self._as_lists:
-            items, labels = (split_cells(columns.pop(name), self._separator, name) for name in ("item", "label"))
-            sizes = list_lengths(items)
-            if (unequal := np.flatnonzero(sizes != list_lengths(labels))).size:
-                raise QuorankError(
-                    f"{self.source.location}: request {self._rows + unequal[0] + 1} "
-                    "does not have one label for each candidate"
-                )
+            lists = {n: split_cells(columns.pop(n), self._separator, n) for n in ("item", *self._per_candidate)}
+            sizes = list_lengths(lists["item"])
+            for name in self._per_candidate:
+                if (unequal := np.flatnonzero(sizes != list_lengths(lists[name]))).size:
+                    what = "label" if name == "label" else f"value of {self.columns[name]!r}"
+                    raise QuorankError(
+                        f"{self.source.location}: request {self._rows + unequal[0] + 1} "
+                        f"does not have one {what} for each candidate"
+                    )
             dropped["a request with no candidates"] += int((sizes == 0).sum())
             request = np.repeat(np.arange(len(batch)), sizes)
             columns = {name: column.take(request) for name, column in columns.items()}
-            columns |= {"item": pc.list_flatten(items), "label": pc.list_flatten(labels), "group": self._rows + request}
+            columns |= {name: pc.list_flatten(cells) for name, cells in lists.items()} | {"group": self._rows + request}
             self._rows += len(batch)
         columns["label"] = binary_labels(columns["label"], f"{self.source.location}: column {self.columns['label']!r}")
         return pa.record_batch(columns)
 
 
 class Inputs:
+    """All the files and options of one preparation."""
+
     def __init__(self, log: str | Path | None, settings: PrepareSettings) -> None:
         self.earlier = Dataset(settings.append) if settings.append else None
         if self.earlier is not None:
@@ -115,7 +147,7 @@ class Inputs:
             raise QuorankError("--group needs --label for a wide table, or --requests for a log's logged requests")
         if settings.split in ("random", "group") or settings.roles or settings.positive or settings.split_by:
             raise QuorankError("--roles, --positive, --split-by and --split random or group need a table's --label")
-        self.listed = self.earlier.manifest.listed if self.earlier else FeatureList()
+        self.listed = self.earlier.schema.listed if self.earlier else FeatureList()
         if settings.features:
             if self.earlier:
                 raise QuorankError("--features cannot change with --append; prepare all the files afresh")
@@ -123,11 +155,10 @@ class Inputs:
         self.events = None if log is None else Events(log, settings)
         self.impressions = Impressions(settings.requests, settings) if settings.requests else None
 
-        self.context = [Attribute.parse("context", spec) for spec in settings.context]
-        if holder := self.impressions if self.logged else self.events:
-            holder.columns |= {f.name: holder.source.require(f.column, "--context") for f in self.context}
+        self.row_features = self._row_features()
+        """Those of requests, events and candidates, whose columns go through the sort with their rows."""
         self.category = self._earlier_category()
-        self.files: dict[Owner, AttributeFile] = {}
+        self.files: dict[Scope, AttributeFile] = {}
         self._open_attributes("item", settings.items)
         self._open_attributes("user", settings.users)
         if self.category is None and self.events and not self.earlier:
@@ -144,16 +175,35 @@ class Inputs:
         options = self.settings.model_dump(mode="json", exclude=_NEVER_INHERITED | {"validation_from", "test_from"})
         return options | {"split": "time"} if self.settings.validation_from else options
 
+    def _row_features(self) -> list[Attribute]:
+        settings = self.settings
+        if settings.candidate_features and not self.logged:
+            raise QuorankError("--candidate-features are columns of logged requests; give those with --requests")
+        wanted: list[tuple[Scope, str, tuple[str, ...], Events | Impressions | None]] = [
+            ("request", "--context", settings.context, self.impressions if self.logged else self.events),
+            ("event", "--event-features", settings.event_features, self.events),
+            ("candidate", "--candidate-features", settings.candidate_features, self.impressions),
+        ]
+        features = []
+        for scope, option, specs, holder in wanted:
+            for feature in (Attribute.parse(scope, spec) for spec in specs):
+                features.append(feature)
+                if holder is not None:
+                    holder.add_feature(feature, option)
+        if settings.event_features:
+            features += [Attribute("event", GAP, "numeric"), Attribute("request", GAP, "numeric")]
+        return features
+
     def _earlier_category(self) -> Attribute | None:
         name = self.earlier and self.earlier.manifest.category
-        return Attribute.of(self.earlier.catalogue.fields[name]) if self.earlier and name else None
+        return Attribute.of(self.earlier.catalogue.features[name]) if self.earlier and name else None
 
     def _find_category(self, source: Source, required: bool) -> None:
         name = self.settings.category or _DEFAULT_CATEGORY
         if source.has(name) or (required and self.settings.category):
             self.category = Attribute("item", source.require(name, "--category"), "multi")
 
-    def _open_attributes(self, owner: Owner, location: str | None) -> None:
+    def _open_attributes(self, owner: Scope, location: str | None) -> None:
         settings = self.settings
         stored = AttributeFile.stored(self.earlier, owner) if self.earlier else None
         if location is None:

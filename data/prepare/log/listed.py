@@ -9,25 +9,24 @@ from ...features.columns import keys_of
 from ...features.transformer import Transformer
 from ...hashing import key_of
 from ...io.cells import numbers_of
-from ...schema import Owner
-from ...table.schema import Schema, Target
+from ...schema import Schema, Scope
 from ...transforms import FeatureList, Transform
-from .attributes import Attribute, AttributeFile, FieldMaker, by_index
+from .attributes import Attribute, AttributeFile, FeatureFitter, by_index
 
 
 def add_listed(
-    listed: FeatureList, files: Mapping[Owner, AttributeFile], maker: FieldMaker, edges: dict[str, list[float]]
+    listed: FeatureList, files: Mapping[Scope, AttributeFile], fitter: FeatureFitter, edges: dict[str, list[float]]
 ) -> list[str]:
-    """Edges that `edges` lacks are fitted and added. Returns lines for the report."""
+    """Add the listed features that fit a log, and any edges that `edges` lacks. Return lines for the report."""
     notes = []
     for feature in listed.features:
-        owners: list[Owner] = [
+        owners: list[Scope] = [
             owner
             for owner, file in files.items()
-            if feature.columns <= {f.column for f in file.features if f.name in maker.catalogue.fields}
+            if feature.columns <= {f.column for f in file.features if f.name in fitter.catalogue.features}
         ]
         if owners and not any(leaf.statistic or leaf.part for leaf in feature.leaves()):
-            notes.append(_add(feature, owners[0], files[owners[0]], maker, edges))
+            notes.append(_add(feature, owners[0], files[owners[0]], fitter, edges))
         else:
             notes.append(f"feature {feature.name} is not used: it is not made of one item or user file's features")
     if notes and all("is not used" in note for note in notes):
@@ -36,14 +35,12 @@ def add_listed(
 
 
 def _add(
-    feature: Transform, owner: Owner, file: AttributeFile, maker: FieldMaker, edges: dict[str, list[float]]
+    feature: Transform, owner: Scope, file: AttributeFile, fitter: FeatureFitter, edges: dict[str, list[float]]
 ) -> str:
-    counts, indices = maker.catalogue.counts(owner), maker.catalogue.vocabulary(owner).encode(file.table["id"])
+    counts, indices = fitter.catalogue.counts(owner), fitter.catalogue.vocabulary(owner).encode(file.table["id"])
     cells = {f.column: by_index(file.table[f.name], indices, len(counts)) for f in file.features}
     numeric = {leaf.column for leaf in feature.leaves() if leaf.buckets}
-    schema = Schema(
-        columns=[], target=Target(column="", task="binary"), group=None, time=None, split="none", separator=""
-    )
+    schema = Schema(objectives=[])
     schema.edges = edges
     transformer = Transformer(
         schema,
@@ -52,4 +49,4 @@ def _add(
     )
     # Two names may differ only in marks that a field's name leaves out.
     name = f"{feature.name} {key_of(feature.name) % 10_000}"
-    return maker.add(Attribute(owner, name, "categorical"), pa.array(transformer.keys(feature)), counts)
+    return fitter.add(Attribute(owner, name, "categorical"), pa.array(transformer.keys(feature)), counts)

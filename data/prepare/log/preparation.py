@@ -1,64 +1,39 @@
-"""`quorank prepare`: from an interaction log to a prepared data set."""
+"""From an interaction log to a prepared data set."""
 
 import tempfile
 from pathlib import Path
 
 import duckdb
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...catalogue import Catalogue
-from ...dataset import CLEAN_LOG, DataManifest, Dataset, Report, fingerprint_of
+from ...dataset import CLEAN_LOG, FINAL, TRAIN, Report
 from ...errors import QuorankError
-from ...folders import checksums, publishing, require_unused
+from ...features.kinds import encode_features
+from ...folders import publishing
 from ...io.times import read_cutoffs
 from ...jagged import Jagged
 from ...loading.pools import Pools
 from ...loading.sampler import Sampler
-from ...schema import ITEM, USER, Field, Owner
+from ...requests import Values
+from ...schema import GAP, ITEM, USER, Feature, LogFormat, Objective, Schema, Scope
 from ...vocabulary import Vocabulary
-from ..settings import PrepareSettings
-from ..table.preparation import prepare_table, rewrite_table
-from .attributes import FieldMaker, by_index
+from ..parts import write_manifest
+from .attributes import Attribute, FeatureFitter, by_index
 from .inputs import Inputs
 from .listed import add_listed
-from .splitting import FINAL, TRAIN, Splitter, block_size, whole_users
+from .splitting import GAP_COLUMN, Splitter, block_size, whole_users
 from .staging import Staging, connect, parquet_view
 from .writing import SplitWriter
 
 _HELD_OUT_FROM = (0.8, 0.9)
+_ROW_SCOPES: tuple[Scope, ...] = ("request", "event", "candidate")
 
 
-def is_table(settings: PrepareSettings) -> bool:
-    return bool(
-        Dataset(settings.append).manifest.table if settings.append else settings.label and not settings.requests
-    )
-
-
-def prepare(log: str | Path | None, out: str | Path, settings: PrepareSettings | None = None) -> Report:
-    """Prepare `log` into the new folder `out`, which appears only when it is complete.
-
-    With `settings.label` and no logged requests, `log` is a wide table.
-
-    `log` may be None with `settings.append`, to split earlier data another way or to add only requests.
-    """
-    out, settings = Path(out), settings or PrepareSettings()
-    require_unused(out)
-    if is_table(settings):
-        return prepare_table(log, out, settings, Dataset(settings.append) if settings.append else None)
-    return _prepare_log(Inputs(log, settings), out)
-
-
-def prepare_fold(data: Dataset, out: Path, fold: int) -> None:
-    """The same data, validated on another part of its training split, or for `FINAL` on none. Test rows stay so."""
-    if data.manifest.table:
-        with publishing(out) as draft:
-            rewrite_table(data, draft, fold=fold)
-    else:
-        _prepare_log(Inputs(None, PrepareSettings(append=data.folder)), out, fold)
-
-
-def _prepare_log(inputs: Inputs, out: Path, fold: int = 0) -> Report:
+def prepare_log(inputs: Inputs, out: Path, fold: int = 0) -> Report:
+    """Sort, number and split a log into the new folder `out`."""
     settings = inputs.settings
     with publishing(out) as draft:
         spill = settings.spill or draft.parent
@@ -84,12 +59,16 @@ class _Preparation:
         self.catalogue = Catalogue(folder, [])
         self.earlier = inputs.earlier.catalogue if inputs.earlier else None
         self.staging = Staging(db, inputs.earlier)
-        self.edges = dict(inputs.earlier.manifest.edges) if inputs.earlier else {}
+        self.edges = dict(inputs.earlier.schema.edges) if inputs.earlier else {}
 
     def run(self) -> Report:
         for table, rows in {"events": self.inputs.events, "impressions": self.inputs.impressions}.items():
             if rows is not None:
                 self.staging.load(table, rows, self.settings.time_format)
+        if self.inputs.impressions and self.settings.group:
+            for feature in self.inputs.row_features:
+                if feature.scope == "request" and feature.column != GAP:
+                    self.staging.require_one_a_request(feature.name, feature.column)
         tally = self._write_clean_log()
         notes = self._add_attributes() + self._check_requests()
         if tally.kept_training:
@@ -104,7 +83,7 @@ class _Preparation:
             training_events=int(tally.item_counts.sum()),
             users=tally.users,
             items=len(tally.item_counts) - 1,
-            requests=writer.close(),
+            requests=writer.blocks.close(),
             tied_share=tally.ties / tally.events,
             repeat_share=tally.repeats / tally.events,
             sampler_fallbacks=writer.fallbacks,
@@ -112,26 +91,33 @@ class _Preparation:
         )
         if self.inputs.logged and not report.requests["logged"]:
             raise QuorankError("no logged request with both a positive and a negative is left to train on")
-        files, fields = checksums(self.folder), list(self.catalogue.fields.values())
         earlier = self.inputs.earlier
-        DataManifest(
-            fingerprint=fingerprint_of(files, [field.model_dump() for field in fields]),
-            files=files,
-            fields=fields,
+        write_manifest(
+            self.folder,
+            self._schema(),
             category=self.inputs.category.name if self.inputs.category else None,
             logged=self.inputs.logged,
-            dates=bool(self.staging.dates),
             ancestors=[*earlier.manifest.ancestors, earlier.manifest.fingerprint] if earlier else [],
             options=self.inputs.options,
             sources=writer.sources,
             most_candidates=writer.most_candidates,
             report=report,
-            listed=self.inputs.listed,
-            edges=self.edges,
-        ).write(self.folder)
+        )
         return report
 
-    def _number(self, owner: Owner) -> Vocabulary:
+    def _schema(self) -> Schema:
+        settings, staging = self.settings, self.staging
+        return Schema(
+            features=list(self.catalogue.features.values()),
+            objectives=[Objective(label=(settings.group and settings.label) or "label", loss="listwise")],
+            group=settings.group,
+            time=settings.time,
+            log=LogFormat(dates=staging.dates, latest=staging.latest, reading=staging.reading, where=settings.where),
+            listed=self.inputs.listed,
+            edges=self.edges,
+        )
+
+    def _number(self, owner: Scope) -> Vocabulary:
         file = self.inputs.files.get(owner)
         known = self.earlier.vocabulary(owner) if self.earlier else Vocabulary.empty()
         return self.staging.number_ids(owner, known, file.table["id"] if file else None)
@@ -150,7 +136,7 @@ class _Preparation:
         """An eighth of the earlier data's training targets, counted from their end."""
         assert self.inputs.earlier
         parquet_view(self.db, "unfolded", self.inputs.earlier.folder / CLEAN_LOG)
-        targets = f"FROM unfolded WHERE split = {TRAIN}" + " AND request IS NOT NULL" * self.inputs.logged
+        targets = f"FROM unfolded WHERE split = {TRAIN}" + (" AND request IS NOT NULL" if self.inputs.logged else "")
         levels = [1 - self.fold / 8, 1 - (self.fold - 1) / 8]
         return self.db.sql(f"SELECT quantile_disc(time, {levels}) {targets}").fetchall()[0][0]
 
@@ -159,7 +145,10 @@ class _Preparation:
         staging, users, items = self.staging, self._number("user"), self._number("item")
         staging.join()
         item_counts, user_counts = (np.zeros(len(vocabulary.ids) + 1, np.int64) for vocabulary in (items, users))
-        splitter = Splitter(item_counts, user_counts, staging.dropped, self._cutoffs(), self.fold)
+        of_events = [f.name for f in self.inputs.row_features if f.scope == "event" and f.column != GAP]
+        splitter = Splitter(item_counts, user_counts, staging.dropped, self._cutoffs(), self.fold, of_events)
+        shown = (np.zeros_like(item_counts), np.zeros_like(user_counts)) if self.inputs.logged else None
+        splitter.shown = shown
         writer = None
         for block in filter(len, map(splitter, whole_users(staging.sorted_rows(), block_size(staging.rows)))):
             writer = writer or pq.ParquetWriter(
@@ -172,29 +161,43 @@ class _Preparation:
         writer.close()
         if not item_counts.any():
             raise QuorankError("every event is held out; split at a later time, or with --split last")
-        self.catalogue.add(Field(name=ITEM, owner="item", kind="id", column=self.settings.item), item_counts, items)
-        self.catalogue.add(Field(name=USER, owner="user", kind="id", column=self.settings.user), user_counts, users)
+        self.catalogue.add(
+            Feature(name=ITEM, scope="item", kind="id", column=self.settings.item),
+            item_counts,
+            items,
+            shown and shown[0],
+        )
+        self.catalogue.add(
+            Feature(name=USER, scope="user", kind="id", column=self.settings.user),
+            user_counts,
+            users,
+            shown and shown[1],
+        )
         return splitter
 
     def _add_attributes(self) -> list[str]:
         inputs, counts = self.inputs, self.catalogue.counts(ITEM)
-        maker = FieldMaker(self.catalogue, self.settings.list_separator, self.earlier)
-        notes = [note for owner, file in inputs.files.items() for note in file.add_fields(maker, owner, self.folder)]
-        notes += add_listed(inputs.listed, inputs.files, maker, self.edges)
+        fitter = FeatureFitter(self.catalogue, self.settings.list_separator, self.earlier, inputs.logged)
+        notes = [note for owner, file in inputs.files.items() for note in file.add_features(fitter, owner, self.folder)]
+        notes += add_listed(inputs.listed, inputs.files, fitter, self.edges)
         parquet_view(self.db, "clean", self.folder / CLEAN_LOG)
         training = f"FROM clean WHERE split = {TRAIN}"
         if inputs.category and inputs.category_in_log:
             query = f"SELECT item, arg_max(category, (time, file_row_number)) AS value {training} GROUP BY item"
             latest = self.db.sql(query).to_arrow_table()
             notes.append(
-                maker.add(inputs.category, by_index(latest["value"], np.asarray(latest["item"]), len(counts)), counts)
+                fitter.add(inputs.category, by_index(latest["value"], np.asarray(latest["item"]), len(counts)), counts)
             )
-        training += " AND request = file_row_number" * inputs.logged
-        for feature in inputs.context:
-            seen = self.db.sql(
-                f'SELECT "{feature.name}" AS value, count(*) AS n {training} GROUP BY value'
-            ).to_arrow_table()
-            notes.append(maker.add(feature, seen["value"], np.asarray(seen["n"])))
+        of_scope = {
+            "request": "request = file_row_number",
+            "event": "request IS NULL",
+            "candidate": "request IS NOT NULL",
+        }
+        for feature in inputs.row_features:
+            rows = f"{training} AND {of_scope[feature.scope]}" if inputs.logged else training
+            query = f'SELECT "{_stored_column(feature)}" AS value, count(*) AS n {rows} GROUP BY value'
+            seen = self.db.sql(query).to_arrow_table()
+            notes.append(fitter.add(feature, seen["value"], np.asarray(seen["n"])))
         return notes
 
     def _check_requests(self) -> list[str]:
@@ -223,8 +226,17 @@ class _Preparation:
         writer = SplitWriter(
             self.folder, Sampler(pools, self.settings.negatives), self.settings.seed, self.inputs.logged
         )
+        schema = self._schema()
         with pq.ParquetFile(self.folder / CLEAN_LOG) as file:
             for group in range(file.num_row_groups):
                 block = file.read_row_group(group)
-                writer.add(block, {f.name: self.catalogue.encode(f.name, block[f.name]) for f in self.inputs.context})
+                writer.add(block, {scope: _encode(block, schema.of(scope), self.catalogue) for scope in _ROW_SCOPES})
         return writer
+
+
+def _stored_column(feature: Attribute | Feature) -> str:
+    return GAP_COLUMN if feature.column == GAP else feature.name
+
+
+def _encode(block: pa.Table, features: list[Feature], catalogue: Catalogue) -> Values:
+    return encode_features(features, catalogue, lambda feature: block[_stored_column(feature)])

@@ -1,19 +1,20 @@
 """Cut sorted rows into blocks of whole users, drop what cannot be used, and mark what is held out."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
+from ...dataset import FINAL, TEST, TRAIN
 from ...errors import QuorankError
-from ...hashing import uniforms
-from ...jagged import offsets_of
+from ...features.events import duplicate_events, time_gaps
+from ...hashing import numbered, uniforms
+from ...jagged import Jagged, offsets_of
 
-TRAIN, VALIDATION, TEST, UNUSED = range(4)
-FINAL = -1
-"""The fold in which the validation rows train too."""
+GAP_COLUMN = "gap"
+"""Of the clean log: the time since the user's previous event."""
 EVENT = -1
 """The request number of a row that is an event."""
 MAX_LOGGED_CANDIDATES = 10_000
@@ -22,22 +23,23 @@ _BLOCK_EVENTS = (256, 65_536)
 
 
 def block_size(events: int) -> int:
-    """Small logs get small blocks, so that every rank has blocks of its own."""
+    """Choose the rows of a block. Small logs get small blocks, so that every rank has blocks of its own."""
     return int(np.clip(events // _MIN_BLOCKS, *_BLOCK_EVENTS))
 
 
 def run_lengths(values: np.ndarray) -> np.ndarray:
-    """The lengths of the runs of equal, non-negative values."""
+    """Return the lengths of the runs of equal, non-negative values."""
     return np.diff(np.flatnonzero(np.diff(values, prepend=-1)), append=len(values))
 
 
 def request_column(block: pa.Table) -> np.ndarray:
+    """Return each row's request number, which is `EVENT` for an event."""
     logged = "request" in block.column_names
     return np.asarray(block["request"].fill_null(EVENT)) if logged else np.full(len(block), EVENT)
 
 
 def whole_users(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.Table]:
-    """Each block ends with the user whose rows bring it to `size`."""
+    """Regroup sorted rows into blocks, each of which ends with the user whose rows bring it to `size`."""
     held: list[pa.RecordBatch] = []
     room, closing_user = size, None
     for batch in batches:
@@ -67,6 +69,10 @@ class Splitter:
     """The times at which validation and test begin. None holds out each user's last two targets."""
     fold: int = 0
     """Validate this many targets earlier. All that follows is then never used. `FINAL` validates on nothing."""
+    event_features: Sequence[str] = ()
+    """Their columns. With any, rows get their time gaps too."""
+    shown: tuple[np.ndarray, np.ndarray] | None = None
+    """Counts the training requests that each item is shown in, and that each user makes."""
     rows: int = 0
     events: int = 0
     users: int = 0
@@ -102,21 +108,26 @@ class Splitter:
 
         np.add.at(self.item_counts, item[event & (split == TRAIN)], 1)
         np.add.at(self.user_counts, user[event & (split == TRAIN)], 1)
+        if self.shown is not None:
+            np.add.at(self.shown[0], item[~event & (split == TRAIN)], 1)
+            np.add.at(self.shown[1], user[(request == self.rows + np.arange(len(block))) & (split == TRAIN)], 1)
         self.rows += len(block)
         self.events += int(event.sum())
         self.users += len(run_lengths(user))
         self.ties += int(np.count_nonzero((np.diff(user[event]) == 0) & (np.diff(time[event]) == 0)))
+        if self.event_features:
+            block = block.drop_columns([name for name in block.column_names if name == GAP_COLUMN])
+            block = block.append_column(GAP_COLUMN, pa.array(_gaps(user, time, event)))
         return block.append_column("split", pa.array(split.astype(np.int8)))
 
     def _without_duplicates(self, block: pa.Table) -> pa.Table:
         """An event logged twice would put a held-out answer into its own history."""
         events = np.flatnonzero(request_column(block) == EVENT)
-        pair = (np.asarray(block["user"]).astype(np.int64) << 32) + np.asarray(block["item"])
-        order = events[np.argsort(pair[events], kind="stable")]
-        again = np.diff(pair[order]) == 0
-        duplicate = order[1:][again & (np.diff(np.asarray(block["time"])[order]) == 0)]
+        user, item, time = (np.asarray(block[name])[events] for name in ("user", "item", "time"))
+        pairs = (user.astype(np.uint64) << np.uint64(32)) + item.astype(np.uint64)
+        duplicate = events[duplicate_events(pairs, time, (block[name].take(events) for name in self.event_features))]
         self.dropped["the user, item and time of an earlier row"] += len(duplicate)
-        self.repeats += int(again.sum()) - len(duplicate)
+        self.repeats += len(events) - numbered(pairs)[1] - len(duplicate)
         return block.take(np.delete(np.arange(len(block)), duplicate)) if len(duplicate) else block
 
     def _without_repeated_impressions(self, block: pa.Table) -> pa.Table:
@@ -159,6 +170,12 @@ class Splitter:
         request[shown] = self.rows + np.repeat(shown[offsets_of(sizes)[:-1]], sizes)
         place = block.column_names.index("request")
         return block.take(kept).set_column(place, "request", pa.array(request, mask=request == EVENT))
+
+
+def _gaps(user: np.ndarray, time: np.ndarray, is_event: np.ndarray) -> np.ndarray:
+    rows = Jagged.from_lengths(time, run_lengths(user))
+    events, owner = rows.keep(is_event), rows.row_of_value
+    return time_gaps(events, owner, offsets_of(is_event)[:-1] - events.offsets[owner], time)
 
 
 def _last_two(user: np.ndarray, opens_target: np.ndarray, earlier: int) -> np.ndarray:

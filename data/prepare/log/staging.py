@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from ...dataset import CLEAN_LOG, Dataset
 from ...errors import QuorankError
 from ...io.cells import Cells, as_text
-from ...io.times import Clock, read_clock
+from ...io.times import Clock, read_clock, same_units
 from ...vocabulary import Vocabulary
 from .inputs import RowSource, stream
 
@@ -27,6 +27,7 @@ _SHUFFLED_USER = '(("user"::BIGINT * 2654435761) % 4294967296)::UINTEGER'
 
 
 def connect(scratch: Path, memory_limit: int) -> duckdb.DuckDBPyConnection:
+    """Open a database that spills into `scratch`."""
     config = {
         "memory_limit": f"{memory_limit}B",
         "autoinstall_known_extensions": False,
@@ -38,12 +39,15 @@ def connect(scratch: Path, memory_limit: int) -> duckdb.DuckDBPyConnection:
 
 
 def parquet_view(db: duckdb.DuckDBPyConnection, name: str, path: Path) -> None:
+    """Make a Parquet file readable under a name."""
     # DuckDB would take these characters of a folder's name for a glob.
     literal = "".join(f"[{c}]" if c in "[*?" else c for c in str(path))
     db.read_parquet(literal, file_row_number=True, hive_partitioning=False).create_view(name)
 
 
 class Staging:
+    """The rows of the earlier data and of the new files, inside DuckDB."""
+
     def __init__(self, db: duckdb.DuckDBPyConnection, earlier: Dataset | None) -> None:
         self._db = db
         self._tables: dict[str, tuple[RowSource, Clock]] = {}
@@ -53,16 +57,22 @@ class Staging:
         self.dates: bool | None = None
         """Whether times are dates, held as microseconds, and not plain numbers."""
         self.longest_request: float = 0
-        self._latest: tuple[float, str] | None = None
+        self.latest: float = 0
+        self.reading = earlier.schema.log.reading if earlier and earlier.schema.log else None
+        """How the first times that were text were spelled."""
+        self._located: str | None = None
         if earlier is not None:
             parquet_view(db, "earlier", earlier.folder / CLEAN_LOG)
             self.rows = pq.read_metadata(earlier.folder / CLEAN_LOG).num_rows
             self._selects.append(
                 "SELECT * EXCLUDE (split, file_row_number), file_row_number AS row, split AS earlier_split FROM earlier"
             )
-            self._check_clock(Clock("time", earlier.manifest.dates), "earlier", str(earlier.folder))
+            self._check_clock(
+                Clock("time", bool(earlier.schema.log and earlier.schema.log.dates)), "earlier", str(earlier.folder)
+            )
 
     def load(self, table: str, rows: RowSource, time_format: str | None) -> None:
+        """Read rows into the table `events` or `impressions`."""
         failures: list[QuorankError] = []
         batches, first_row = stream(rows, self.dropped), self.rows
         schema = next(batches)[1].schema.append(pa.field("row", pa.int64()))
@@ -99,11 +109,10 @@ class Staging:
             below = self._db.sql(f"SELECT max(time) FROM {times} WHERE time < {latest / 10}").fetchall()[0][0] or 0
             if 1e8 < below < latest / 100:
                 raise QuorankError(f"{location} gives times in different units, such as {below} and {latest}; use one")
-        if self._latest is not None:
-            small, large = sorted([latest, self._latest[0]])
-            if clock.dates != self.dates or (large > 1e8 and large > 100 * small):
-                raise QuorankError(f"{location} and {self._latest[1]} give times in different units; use one for both")
-        self.dates, self._latest = clock.dates, (latest, location)
+        if self._located and (clock.dates != self.dates or not same_units(latest, self.latest)):
+            raise QuorankError(f"{location} and {self._located} give times in different units; use one for both")
+        self.dates, self.latest, self._located = clock.dates, latest, location
+        self.reading = self.reading or clock.reading
 
     def number_ids(self, role: str, known: Vocabulary, listed: Cells | None) -> Vocabulary:
         """Extend `known` by the staged ids and the `listed` ones."""
@@ -145,13 +154,25 @@ class Staging:
             self._selects.append(select)
         self._db.execute("CREATE VIEW numbered AS " + " UNION ALL BY NAME ".join(f"({s})" for s in self._selects))
 
+    def require_one_a_request(self, name: str, column: str) -> None:
+        """Refuse a column of the impressions that differs within a request, of which only one value would be kept."""
+        varies = (
+            f'FROM impressions WHERE "group" IS NOT NULL GROUP BY "user", "group" HAVING count(DISTINCT "{name}") > 1'
+        )
+        if self._db.sql(f"SELECT 1 {varies} LIMIT 1").fetchall():
+            raise QuorankError(
+                f"--context column {column!r} differs between the candidates of a request; "
+                "give it to --candidate-features"
+            )
+
     def _has(self, column: str) -> bool:
         return column in self._db.sql("FROM numbered").columns
 
     def time_quantiles(self, levels: Sequence[float]) -> list[float]:
-        """Of the logged requests if there are any, on a fixed sample."""
-        rows, count = "FROM numbered WHERE time IS NOT NULL" + " AND request = row" * self._has("request"), self.rows
+        """Return quantiles of the times of a fixed sample of the logged requests, or else of the events."""
+        rows, count = "FROM numbered WHERE time IS NOT NULL", self.rows
         if self._has("request"):
+            rows += " AND request = row"
             count = self._db.sql(f"SELECT count(*) {rows}").fetchall()[0][0]
         sample = f"{rows} AND hash(row) % {count // _QUANTILE_SAMPLE + 1} = 0"
         return self._db.sql(f"SELECT quantile_disc(time, {list(levels)}) {sample}").fetchall()[0][0] or [0] * len(
@@ -159,8 +180,9 @@ class Staging:
         )
 
     def sorted_rows(self) -> Iterator[pa.RecordBatch]:
-        """Ties keep file order, except that a request comes before the events of its own time."""
-        order = ["time", *["request NULLS LAST"] * self._has("request"), *["coalesce(ns, 0)"] * self._has("ns"), "row"]
+        """Stream the rows by user and time. Ties keep file order, but a request precedes the events of its time."""
+        ties = {"request": "request NULLS LAST", "ns": "coalesce(ns, 0)"}
+        order = ["time", *(sql for column, sql in ties.items() if self._has(column)), "row"]
         helpers = "row, ns" if self._has("ns") else "row"
         query = f"SELECT * EXCLUDE ({helpers}) FROM numbered ORDER BY {_SHUFFLED_USER}, {', '.join(order)}"
         for batch in self._db.sql(query).to_arrow_reader(_FETCH_ROWS):

@@ -22,4 +22,4 @@ def leak_note(name: str, indices: np.ndarray, labels: np.ndarray, training: np.n
     else:
         measure, score = "a rank correlation", np.corrcoef(mid_ranks(guess), mid_ranks(truth))[0, 1]
     advice = "if it is not known before the label, leave it out with --roles NAME:ignore"
-    return [f"warning: {name!r} alone gives {measure} of {score:.3f}; {advice}"] * bool(score >= _SUSPECT)
+    return [f"warning: {name!r} alone gives {measure} of {score:.3f}; {advice}"] if score >= _SUSPECT else []

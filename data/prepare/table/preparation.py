@@ -1,4 +1,4 @@
-"""`quorank prepare TABLE --label COL`: from a wide table to a prepared data set, a column at a time."""
+"""From a wide table to a prepared data set, a column at a time."""
 
 import shutil
 import tempfile
@@ -15,15 +15,14 @@ import pyarrow.parquet as pq
 
 from ...dataset import Dataset, Report
 from ...errors import QuorankError, suggestion
-from ...features.columns import infer_target, keys_of, read_labels, read_times, read_values
+from ...features.columns import infer_objective, keys_of, read_labels, read_times, read_values, request_numbers
 from ...features.store import ColumnStore
 from ...folders import publishing
 from ...hashing import combined, numbered
 from ...io.filters import RowFilter
 from ...io.source import Source
 from ...jagged import Jagged
-from ...table.encoder import request_numbers
-from ...table.schema import Column, Role, Schema
+from ...schema import Column, Role, Schema
 from ...transforms import FeatureList
 from ..settings import PrepareSettings
 from .roles import infer_role
@@ -31,14 +30,27 @@ from .splitting import split_rows
 from .writing import write_table
 
 MAX_COLUMNS, MAX_ROWS = 2000, 1_000_000_000
-_FOR_LOGS = ("items", "users", "category", "context", "item_features", "user_features", "item_key", "user_key")
+_FOR_LOGS = (
+    "items",
+    "users",
+    "category",
+    "context",
+    "item_features",
+    "user_features",
+    "item_key",
+    "user_key",
+    "requests",
+    "event_features",
+    "candidate_features",
+)
 _FIXED = ("label", "group", "time", "roles", "positive", "split_by", "list_separator")
 _CUTOFFS = ("validation_from", "test_from")
 _NOT_KEPT = {"append", "memory_limit", "features"}
 
 
 def prepare_table(location: str | Path | None, out: Path, settings: PrepareSettings, earlier: Dataset | None) -> Report:
-    for name in filter(lambda name: getattr(settings, name), (*_FOR_LOGS, "requests")):
+    """Read a wide table, after any earlier data's rows, into the new folder `out`."""
+    if name := next((name for name in _FOR_LOGS if getattr(settings, name)), None):
         raise QuorankError(f"--{name.replace('_', '-')} is for logs, and this is a wide table; leave it out")
     listed = FeatureList.read(settings.features) if settings.features else None
     if earlier:
@@ -47,7 +59,7 @@ def prepare_table(location: str | Path | None, out: Path, settings: PrepareSetti
         kept = {name: value for name, value in earlier.manifest.options.items() if name not in _CUTOFFS}
         settings = settings.over(kept if location else earlier.manifest.options, _FIXED)
     with publishing(out) as draft:
-        store, before = ColumnStore(draft), earlier.manifest.table if earlier else None
+        store, before = ColumnStore(draft), earlier.schema if earlier else None
         if location is None:
             assert earlier and before
             shutil.copytree(ColumnStore(earlier.folder).folder, store.folder)
@@ -63,8 +75,7 @@ def prepare_table(location: str | Path | None, out: Path, settings: PrepareSetti
 
 def rewrite_table(data: Dataset, draft: Path, listed: FeatureList | None = None, fold: int = 0) -> Report:
     """Write the same rows into the folder `draft`, with other features or another validation fold."""
-    assert data.manifest.table
-    schema, store = data.manifest.table.model_copy(update={"listed": listed} if listed else {}), ColumnStore(draft)
+    schema, store = data.schema.model_copy(update={"listed": listed} if listed else {}), ColumnStore(draft)
     shutil.copytree(ColumnStore(data.folder).folder, store.folder)
     if fold:
         store.write("split", split_rows(store, schema, PrepareSettings.model_validate(data.manifest.options), fold))
@@ -110,7 +121,7 @@ class _Reading:
         earlier: Dataset | None,
     ) -> None:
         self.settings, self.store, self.earlier, self.spilled = settings, store, earlier, scratch / "rows.parquet"
-        self.before = earlier.manifest.table if earlier else None
+        self.before = earlier.schema if earlier else None
         self.source = source = Source(location, [str(settings.label)], settings)
         self.kept_rows: int | None = None
         self.dropped, self.rows_read = Counter[str](), 0
@@ -139,8 +150,8 @@ class _Reading:
         wanted = RowFilter(self.settings.where, self.source)
         names = [self.label, *self.names, *filter(None, [self.group, self.unit]), *wanted.columns]
         self.read_names = list(dict.fromkeys(names))
-        # By place, since Parquet would read a dot in a name as a path.
-        stored = pa.schema([field.with_name(str(place)) for place, field in enumerate(self.source.schema(names))])
+        # By number, since Parquet would read a dot in a name as a path.
+        stored = pa.schema([field.with_name(str(number)) for number, field in enumerate(self.source.schema(names))])
         with pq.ParquetWriter(self.spilled, stored, write_statistics=False) as writer:
             for batch in self.source.batches(names):
                 self.rows_read += len(batch)
@@ -185,15 +196,15 @@ class _Reading:
         self._spill()
         self._drop_total()
         cells = self._cells(self.label)
-        target = self.before.target if self.before else infer_target(cells, self.label, self.settings.positive)
-        labels = read_labels(cells, target)
+        objective = self.before.objective if self.before else infer_objective(cells, self.label, self.settings.positive)
+        labels = read_labels(cells, objective)
         columns, fresh = [], ColumnStore(self.spilled.parent)
-        for place, name in enumerate(self.names):
+        for number, name in enumerate(self.names):
             column, values = self._column(name)
             columns.append(column)
             if values is not None:
-                fresh.write(place, values)
-        times = [c.name for place, c in enumerate(columns) if c.role == "time" and _orders_rows(fresh.read(place))]
+                fresh.write(number, values)
+        times = [c.name for number, c in enumerate(columns) if c.role == "time" and _orders_rows(fresh.read(number))]
         time = self.before.time if self.before else self.time or (times[0] if len(times) == 1 else None)
 
         usable = ~np.isnan(labels)
@@ -202,7 +213,7 @@ class _Reading:
             timeless = usable & np.isnan(fresh.read(self.names.index(time)))
             self.dropped[f"no time in {time!r}"] += int(timeless.sum())
             usable &= ~timeless
-        stored = [place for place, column in enumerate(columns) if column.role not in ("id", "ignore")]
+        stored = [number for number, column in enumerate(columns) if column.role not in ("id", "ignore")]
         if self.earlier:
             fresh.write("label", labels)
             again = usable & _repeats(fresh, ColumnStore(self.earlier.folder), ["label", *stored])
@@ -210,8 +221,8 @@ class _Reading:
             usable &= ~again
         if not len(rows := np.flatnonzero(usable)):
             raise QuorankError(f"the table has no usable rows: {dict(+self.dropped)}")
-        for place in stored:
-            self._write(place, fresh.read(place).take(rows))
+        for number in stored:
+            self._write(number, fresh.read(number).take(rows))
         self._write("label", labels[rows])
         for ours, name in (("group", self.group), ("unit", self.unit)):
             if name:
@@ -223,10 +234,9 @@ class _Reading:
         self.store.write("request", request_numbers(self.store.read("group")) if self.group else np.arange(total))
         schema = self.before or Schema(
             columns=columns,
-            target=target,
+            objectives=[objective],
             group=self.group,
             time=time,
-            split="none",
             separator=self.settings.list_separator,
         )
         schema = schema.model_copy()

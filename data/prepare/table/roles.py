@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from ...features.columns import named_like_an_id, unit_since_1970
 from ...io.cells import BRACKETED, Cells, are_numbers, category_text, is_list, numbers_of, share_like, without_gaps
-from ...table.schema import Role
+from ...schema import Role
 
 _SAMPLE = 100_000
 _DATE = (

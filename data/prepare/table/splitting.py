@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from ...dataset import FINAL, TEST, TRAIN, UNUSED, VALIDATION
 from ...errors import QuorankError
 from ...features.store import ColumnStore
 from ...hashing import key_of, numbered, uniforms
 from ...io.times import read_cutoffs
-from ...table.schema import Schema
-from ..log.splitting import FINAL, TEST, TRAIN, UNUSED, VALIDATION
+from ...schema import Schema
 from ..settings import PrepareSettings
 
 _HELD_OUT = 0.1

@@ -7,11 +7,11 @@ import pytorch_lightning as pl
 
 from ....data.errors import TrainingFailed
 from ....slurm.signals import received_signals
+from ...evaluation.held_out import validate
 from ...evaluation.results import title_of
 from ...runs.checkpoints import Checkpoints, all_finite
 from ...runs.progress import Progress, checkpoint_name
 from ...runs.run import Run
-from ...scoring import validate
 from ...settings import Watch
 from ..module import StageModule
 from ..tracker import Tracker

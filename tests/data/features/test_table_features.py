@@ -10,18 +10,17 @@ import pyarrow.parquet as pq
 import pytest
 from helpers import prepared
 from scipy import optimize, sparse
-from table_helpers import stored_rows, table_of
+from table_helpers import as_rows, stored_rows, table_of
 
-from quorank.data.dataset import Dataset
+from quorank.data.dataset import TEST, TRAIN, Dataset
 from quorank.data.errors import QuorankError
 from quorank.data.features.buckets import fit_edges
 from quorank.data.features.search.linear import Coded, FoldModel
 from quorank.data.features.search.search import Search
 from quorank.data.features.store import ColumnStore
 from quorank.data.features.temporal import window_statistic
-from quorank.data.prepare.log.splitting import TEST, TRAIN
+from quorank.data.featurizer.featurizer import Featurizer
 from quorank.data.synthetic import write_synthetic_log
-from quorank.data.table.encoder import TableEncoder
 from quorank.data.transforms import FeatureList, Transform
 from quorank.pipelines.features import apply_features, find_features
 
@@ -39,6 +38,11 @@ STATISTICS = [
 
 
 LISTED = FeatureList(features=(*STATISTICS, Transform(cross=("a", "b", "c")), Transform(column="noise1", buckets=64)))
+
+
+def featurizer_of(folder):
+    data = Dataset(folder)
+    return Featurizer(data.schema, data.catalogue, 1, needs_user=False)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -77,7 +81,7 @@ def test_changing_the_future_changes_no_earlier_feature_and_no_search(tmp_path, 
     for name, source in (("one", data), ("other", other)):
         apply_features(source.folder, tmp_path / name, LISTED)
     one, two = Dataset(tmp_path / "one"), Dataset(tmp_path / "other")
-    assert one.manifest.table == two.manifest.table
+    assert one.schema == two.schema
     assert all(stored_rows(one, split) == stored_rows(two, split) for split in ("train", "validation"))
     assert stored_rows(one, "test") != stored_rows(two, "test")
     searches = [find_features(d.folder, tmp_path / f"found{n}", 600, ["temporal"]) for n, d in enumerate((data, other))]
@@ -88,11 +92,11 @@ def test_raw_rows_get_the_features_that_training_saw(tmp_path, planted):
     rows, data = planted
     apply_features(data.folder, tmp_path / "all", LISTED)
     stored, split = Dataset(tmp_path / "all"), ColumnStore(data.folder).read("split")
-    encoder = TableEncoder(stored.folder, stored.manifest.table)
+    featurizer = featurizer_of(stored.folder)
     for name, code in (("train", TRAIN), ("test", TEST)):
         chosen = np.random.default_rng(0).permutation(np.flatnonzero(split == code))
-        again, _ = encoder(rows.take(chosen).drop_columns("label"))
-        assert sorted(map(tuple, np.hstack([again.ids, again.numbers]))) == stored_rows(stored, name)
+        again, _ = featurizer.rows(rows.take(chosen).drop_columns("label"))
+        assert sorted(map(tuple, as_rows(again))) == stored_rows(stored, name)
 
     # Rows after the stored ones see those, and each other.
     times = np.asarray(rows["timestamp"])
@@ -100,11 +104,8 @@ def test_raw_rows_get_the_features_that_training_saw(tmp_path, planted):
     early = times < times[-200]
     for name, part in (("early", rows.filter(early)), ("whole", rows)):
         apply_features(table_of(tmp_path / name, part, **cut).folder, tmp_path / name / "with", LISTED)
-    late = [
-        TableEncoder(tmp_path / name / "with", Dataset(tmp_path / name / "with").manifest.table)(rows.filter(~early))[0]
-        for name in ("early", "whole")
-    ]
-    assert (late[0].ids == late[1].ids).all() and (late[0].numbers == late[1].numbers).all()
+    late = [featurizer_of(tmp_path / name / "with").rows(rows.filter(~early))[0] for name in ("early", "whole")]
+    assert (as_rows(late[0]) == as_rows(late[1])).all()
 
 
 def test_the_search_finds_what_was_planted_and_its_list_can_be_edited(tmp_path, planted):
@@ -134,7 +135,7 @@ def test_an_interrupted_search_writes_its_best_so_far(tmp_path, planted, monkeyp
     )
     found = find_features(planted[1].folder, tmp_path / "found", 600)
     assert found.features and not any(feature.cross for feature in found.features)
-    assert Dataset(tmp_path / "found").manifest.table.listed == found
+    assert Dataset(tmp_path / "found").schema.listed == found
 
 
 def test_each_fold_reaches_the_optimum_of_its_penalised_loss():
@@ -168,11 +169,11 @@ def test_a_logs_items_take_crosses_from_a_list(tmp_path):
         "features:\n- {cross: [colour, {column: price, buckets: 2}]}\n- {cross: [a, b]}"
     )
     data = prepared(tmp_path, log, items=tmp_path / "i.parquet", features=tmp_path / "list.yaml")
-    (cross,) = [name for name in data.catalogue.fields if "_x_" in name]
+    (cross,) = [name for name in data.catalogue.features if "_x_" in name]
     cells = data.catalogue.cells(
         cross, data.catalogue.vocabulary("item").encode(pa.array(ids.astype(str), pa.large_string()))
     )
-    (edge,) = data.manifest.edges["price:2"]
+    (edge,) = data.schema.edges["price:2"]
     assert len(set(zip(cells.values, ids % 3, ids * 1.5 < edge, strict=True))) == len(set(cells.values)) == 6
     assert "feature a x b is not used" in data.manifest.report.notes[-1]
 
@@ -180,9 +181,9 @@ def test_a_logs_items_take_crosses_from_a_list(tmp_path):
 def test_rows_whose_past_is_not_known_are_counted(tmp_path, planted):
     rows, data = planted
     apply_features(data.folder, tmp_path / "all", FeatureList(features=tuple(STATISTICS[:2])))
-    encoder = TableEncoder(tmp_path / "all", Dataset(tmp_path / "all").manifest.table)
+    featurizer = featurizer_of(tmp_path / "all")
     later = rows["timestamp"][-1].as_py() + np.array([10, 4000, 9000])
-    encoder(rows[:3].set_column(0, "timestamp", [later]).drop_columns("label"))
-    assert {name: count for name, count in (+encoder.tally).items() if "pasts" in name} == {
+    featurizer.rows(rows[:3].set_column(0, "timestamp", [later]).drop_columns("label"))
+    assert {name: count for name, count in (+featurizer.tally).items() if "pasts" in name} == {
         "unknown pasts of rate() by card over 3600": 2
     }

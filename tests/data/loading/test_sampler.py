@@ -4,7 +4,8 @@ from scipy import stats
 
 from quorank.data.jagged import Jagged
 from quorank.data.loading.pools import Pools
-from quorank.data.loading.sampler import PADDING, Sampler, Seen, Strategy
+from quorank.data.loading.sampler import Sampler, Seen, Strategy
+from quorank.data.requests import PADDING
 
 # Four categories of 300 items and two of 100, which are merged. Every tenth item has no training events.
 CATEGORY = np.repeat([0, 1, 2, 3, 4, 5, 6], [1, 300, 300, 300, 300, 100, 100])

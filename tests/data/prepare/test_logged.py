@@ -12,7 +12,7 @@ from pyarrow import fs
 
 from quorank.data.errors import QuorankError
 from quorank.data.loading.stream import stored_stream
-from quorank.data.prepare.log.preparation import prepare
+from quorank.data.prepare.prepare import prepare
 from quorank.data.prepare.settings import PrepareSettings
 from quorank.pipelines.evaluation.evaluate import evaluate
 from quorank.pipelines.train import train
@@ -106,7 +106,7 @@ def test_logged_batches_are_the_same_on_any_ranks(tmp_path):
     data = prepared(tmp_path, LOG, **as_lists(tmp_path))
 
     def epoch(number, ranks):
-        streams = [stored_stream(data, 8, 1.0, 100, 0, rank, ranks) for rank in range(ranks)]
+        streams = [stored_stream(data, "logged", 8, 1.0, 100, 0, rank, ranks) for rank in range(ranks)]
         steps = range(number * streams[0].steps_per_epoch, (number + 1) * streams[0].steps_per_epoch)
         return [
             tuple(row[row >= 0]) for step in steps for stream in streams for row in stream.requests(step).candidates

@@ -126,8 +126,8 @@ def test_odd_names_stay_text(tmp_path):
 
 def test_a_newer_format_is_refused_by_its_version(tmp_path):
     manifest = prepared(tmp_path, CLEAN).folder / "dataset.json"
-    manifest.write_text(manifest.read_text().replace('"format_version": 2', '"format_version": 3'))
-    with pytest.raises(QuorankError, match="format version 3"):
+    manifest.write_text(manifest.read_text().replace('"format_version": 3', '"format_version": 4'))
+    with pytest.raises(QuorankError, match="format version 4"):
         Dataset(manifest.parent)
 
 
@@ -167,7 +167,7 @@ def test_the_kinds_of_attributes_are_inferred_or_given(tmp_path):
     log = {"user_id": ids, "item_id": ids, "timestamp": ids, "device": ["a", "b"] * 100}
     files = {"items": tmp_path / "items.parquet", "users": tmp_path / "users.parquet"}
     data = prepared(tmp_path, log, **files, user_features=("zip:categorical",), context=("device",))
-    assert {field.name: field.kind for field in data.manifest.fields if field.column and field.kind != "id"} == {
+    assert {field.name: field.kind for field in data.schema.features if field.column and field.kind != "id"} == {
         "item_price": "numeric",
         "item_brand": "categorical",
         "item_tags": "multi",
@@ -195,5 +195,5 @@ def test_attributes_are_numbers_and_lists_as_a_table_would_have_them(tmp_path):
     }
     pq.write_table(pa.table(items), tmp_path / "items.parquet")
     log = {"user_id": [1] * 60, "item_id": range(60), "timestamp": range(60)}
-    fields = prepared(tmp_path, log, items=tmp_path / "items.parquet").catalogue.fields
+    fields = prepared(tmp_path, log, items=tmp_path / "items.parquet").catalogue.features
     assert (fields["item_price"].kind, fields["item_tags"].kind) == ("numeric", "multi")

@@ -8,11 +8,10 @@ import pyarrow.csv
 import pytest
 from table_helpers import mixed, stored_rows, table_of, without
 
-from quorank.data.dataset import Dataset
+from quorank.data.dataset import TEST, TRAIN, VALIDATION, Dataset
 from quorank.data.errors import QuorankError
 from quorank.data.features.columns import keys_of
 from quorank.data.features.store import ColumnStore
-from quorank.data.prepare.log.splitting import TEST, TRAIN, VALIDATION
 from quorank.data.transforms import FeatureList, Transform
 from quorank.pipelines.cli.main import run as quorank
 from quorank.pipelines.features import apply_features
@@ -26,7 +25,7 @@ def test_roles_are_inferred_printed_and_overridden(tmp_path, capsys):
     pyarrow.csv.write_csv(pa.table(columns), tmp_path / "rows.csv")
     words = ["prepare", tmp_path / "rows.csv", "--label", "Label", "--roles", "amount:ignore", "--split", "random"]
     assert quorank([*map(str, words), "--out", str(tmp_path / "data")]) == 0
-    roles = {column.name: column.role for column in Dataset(tmp_path / "data").manifest.table.columns}
+    roles = {column.name: column.role for column in Dataset(tmp_path / "data").schema.columns}
     expected = ["id", "numeric", "categorical", "multi", "ignore", "categorical", "time"]
     assert roles == dict(zip(["row_id", "price", "shop", "tags", "amount", "zip", "seen"], expected, strict=True))
     assert "categorical" in (printed := capsys.readouterr().out) and "warning" not in printed
@@ -115,8 +114,8 @@ def test_awkward_columns_get_a_role_and_cost_no_rows(tmp_path, cells, role):
         pyarrow.csv.write_csv(rows, tmp_path / "rows.csv")
         rows = tmp_path / "rows.csv"
     manifest = table_of(tmp_path, rows).manifest
-    assert (manifest.table.columns[0].role, manifest.table.target.task) == (role, "binary")
-    assert (manifest.table.split, manifest.report.events) == ("random", 199)
+    assert (manifest.request_schema.columns[0].role, manifest.request_schema.objective.loss) == (role, "binary")
+    assert (manifest.request_schema.split, manifest.report.events) == ("random", 199)
 
 
 def test_a_long_lived_group_neither_trains_on_the_future_nor_shows_its_labels(tmp_path):
@@ -149,5 +148,5 @@ def test_appended_rows_are_new_ones_read_by_their_own_format_and_split_afresh(tm
     days = [*range(12), *range(31, 43)]
     both = table_of(tmp_path / "both", rows(days, "%m/%d/%Y"), append=first.folder, time_format="%m/%d/%Y")
     store = ColumnStore(both.folder)
-    assert np.diff(store.column(both.manifest.table, "timestamp")).tolist() == [86_400] * 42
+    assert np.diff(store.column(both.schema, "timestamp")).tolist() == [86_400] * 42
     assert both.manifest.report.dropped == {"the values of an earlier row": 12} and store.read("split")[32] == TRAIN

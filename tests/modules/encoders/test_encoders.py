@@ -5,7 +5,8 @@ from encoder_equations import PREFIX, Case
 
 from quorank.modules.encoders.base import CausalEncoder, History, encoder_class
 from quorank.modules.encoders.gru import GRU
-from quorank.modules.settings import ENCODERS, ENCODERS_WITH_USER_ID, ModelSettings
+from quorank.modules.registry import ENCODERS, ENCODERS_WITH_USER_ID
+from quorank.modules.settings import ModelSettings
 
 CAUSAL = [name for name in ENCODERS if name != "srgnn"]
 MAX_HISTORY = 21

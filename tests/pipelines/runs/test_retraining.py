@@ -9,7 +9,7 @@ from helpers import assert_same_state, held_out_requests, ids_of, prepared, sequ
 
 from quorank.data.dataset import Dataset
 from quorank.data.errors import QuorankError
-from quorank.data.prepare.log.preparation import prepare
+from quorank.data.prepare.prepare import prepare
 from quorank.data.prepare.settings import PrepareSettings
 from quorank.data.synthetic import write_synthetic_log
 from quorank.pipelines.ranker import Ranker
@@ -47,7 +47,7 @@ def test_appending_equals_preparing_everything_and_keeps_the_indices(data, next_
     assert sum(next_day.manifest.report.dropped.values()) == 50
     for field in ("item", "user", "item_categories"):
         assert ids_of(data, field).items() < ids_of(next_day, field).items()
-    old = np.arange(data.catalogue.fields["item"].size)
+    old = np.arange(data.catalogue.features["item"].size)
     assert (
         data.catalogue.cells("item_categories", old).values == next_day.catalogue.cells("item_categories", old).values
     ).all()
@@ -115,7 +115,9 @@ def test_only_the_adapter_is_retrained_on_new_candidate_lists(data, run, model, 
     settings = settings_from(QUICK | {"base.max_epochs": 0, "adapter.max_epochs": 5})
     assert train(tmp_path / "data", tmp_path / "run", settings, 1, init=run)["adapter_helped"]
     old, new = Ranker.load(model), Ranker.load(export(tmp_path / "run", tmp_path / "model"))
-    weights = [{n: t for n, t in r.model.named_state().items() if not n.startswith("adapter")} for r in (old, new)]
+    weights = [
+        {n: t for n, t in r.scorer.models[0].named_state().items() if not n.startswith("adapter")} for r in (old, new)
+    ]
     assert_same_state(*weights)
     request = ["1", "2", "3"], rows[0]["candidates"]
     assert new.rank(*request, adapter=False) == old.rank(*request, adapter=False) != new.rank(*request)

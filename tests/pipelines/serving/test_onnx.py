@@ -6,7 +6,7 @@ import pytest
 from helpers import prepared, small
 
 from quorank.data.synthetic import write_synthetic_log
-from quorank.modules.settings import ENCODERS
+from quorank.modules.registry import ENCODERS
 from quorank.pipelines.ranker import Ranker
 from quorank.pipelines.serving.export import export
 from quorank.pipelines.train import train
@@ -21,7 +21,10 @@ def rich_data(tmp_path_factory):
         "pages": [["a", "b", "c"][: 1 + t // 3600 % 3] for t in log["timestamp"]],
     }
     tags = [[str(i % 150), "x", "y"][: i % 4] for i in ids]
-    pq.write_table(pa.table({"item_id": ids, "categories": tags}), folder / "items.parquet")
+    pq.write_table(
+        pa.table({"item_id": ids, "categories": tags, "price": np.where(ids % 7, ids / 3, np.nan)}),
+        folder / "items.parquet",
+    )
     pq.write_table(pa.table({"user_id": ids, "plan": ids % 3}), folder / "users.parquet")
     return prepared(
         folder, log, items=folder / "items.parquet", users=folder / "users.parquet", context=("hour", "pages")
@@ -47,7 +50,6 @@ def test_onnxruntime_gives_the_rankers_scores_at_any_size(rich_data, tmp_path, v
     model = export(tmp_path / "run", tmp_path / "model", onnx=True)
     ranker, session = Ranker.load(model), onnxruntime.InferenceSession(model / "model.onnx")
     maps = {path.stem: pq.read_table(path).to_pydict() for path in (model / "catalogue").glob("*.parquet")}
-    edges = next(field.edges for field in ranker.manifest.fields if field.name == "context_hour")
 
     def indices(field, ids):
         index = dict(zip(maps[field]["id"], maps[field]["index"], strict=True))
@@ -57,12 +59,13 @@ def test_onnxruntime_gives_the_rankers_scores_at_any_size(rich_data, tmp_path, v
     for sizes in ([(0, 1)], [(1, 4)], [(30, 50), (0, 3), (8, 2), (9, 7), (2, 1)]):
         histories, candidates = ([rng.integers(0, 650, size[part]).tolist() for size in sizes] for part in (0, 1))
         users, hours = rng.integers(0, 700, len(sizes)).tolist(), (100 * rng.random(len(sizes))).tolist()
+        hours[0] = [np.nan, 1e9, 3.0][len(sizes) % 3 - sizes[0][0] % 2]
         pages = [["c", "a"][: 1 + place % 2] for place in range(len(sizes))]
         inputs = {
             "history": padded([indices("item", row) for row in histories]),
             "candidates": padded([indices("item", row) for row in candidates]),
             "user": np.array(indices("user", users)),
-            "context_hour": np.searchsorted(edges, hours, side="right")[:, None] + 1,
+            "context_hour": np.array(hours),
             "context_pages": padded([indices("context_pages", row) for row in pages]),
         }
         both = []
@@ -73,4 +76,4 @@ def test_onnxruntime_gives_the_rankers_scores_at_any_size(rich_data, tmp_path, v
                 expected = ranker.rank(histories[row], candidates[row], users[row], context, adapter).scores
                 np.testing.assert_allclose(scores[: len(expected)], expected, atol=2e-5)
                 assert (scores[len(expected) :] == -np.inf).all()
-        assert np.allclose(*both) == (ranker.model.adapter is None)
+        assert np.allclose(*both) == (ranker.scorer.models[0].adapter is None)

@@ -6,7 +6,7 @@ import torch
 from helpers import assert_same_state, held_out_requests, last_state, small
 
 from quorank.modules.embeddings.placement import has_torchrec
-from quorank.modules.settings import ENCODERS
+from quorank.modules.registry import ENCODERS
 from quorank.pipelines.ranker import Ranker
 from quorank.pipelines.selftest import selftest
 from quorank.pipelines.train import train

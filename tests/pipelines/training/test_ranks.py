@@ -123,7 +123,7 @@ def test_bf16_follows_float32(two_ranks):
 
 
 def test_metrics_do_not_depend_on_ranks_placement_or_batch_size(run, two_ranks, tmp_path, monkeypatch):
-    monkeypatch.setattr("quorank.pipelines.scoring.positions_per_batch", lambda device: 2500)
+    monkeypatch.setattr("quorank.pipelines.serving.scorer.positions_per_batch", lambda device: 2500)
     alone = evaluate(run, devices=1, report=tmp_path / "report.html")
     split, file, one_row = two_ranks["evaluations"]
     assert (alone.requests, split.requests, file.requests, one_row.requests) == (400, 400, 400, 1)

@@ -13,7 +13,7 @@ from helpers import assert_same_state, curve, last_state, prepared, small
 
 from quorank.data.errors import QuorankError, TrainingFailed
 from quorank.data.folders import checksum
-from quorank.modules.settings import ENCODERS
+from quorank.modules.registry import ENCODERS
 from quorank.pipelines.evaluation.evaluate import evaluate
 from quorank.pipelines.runs.checkpoints import read_state
 from quorank.pipelines.runs.history import read_history

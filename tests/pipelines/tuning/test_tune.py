@@ -23,11 +23,10 @@ from helpers import (
 from optuna.trial import TrialState
 from table_helpers import mixed, table_of, without
 
-from quorank.data.dataset import Dataset
+from quorank.data.dataset import FINAL, TEST, TRAIN, VALIDATION, Dataset
 from quorank.data.errors import QuorankError, TrainingFailed
 from quorank.data.features.store import ColumnStore
-from quorank.data.prepare.log.preparation import prepare, prepare_fold
-from quorank.data.prepare.log.splitting import FINAL, TEST, TRAIN, VALIDATION
+from quorank.data.prepare.prepare import prepare, prepare_fold
 from quorank.data.prepare.settings import PrepareSettings
 from quorank.data.synthetic import write_synthetic_log
 from quorank.pipelines.evaluation.evaluate import evaluate

@@ -1,0 +1,125 @@
+"""The kinds of feature: how a column of a log, or of its requests, items or users, becomes indices and numbers."""
+
+import pkgutil
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+
+from ..catalogue import Catalogue
+from ..errors import QuorankError
+from ..io.cells import MAX_FIELD_VALUES, Cells, category_text, numbers_of, split_cells
+from ..jagged import Jagged, list_lengths
+from ..requests import NUMBERS, Values
+from ..schema import Feature
+from ..vocabulary import UNKNOWN, Vocabulary
+from .buckets import buckets_of, fit_knots, normalised
+
+KINDS = {
+    "categorical": "quorank.data.features.kinds:Categorical",
+    "multi": "quorank.data.features.kinds:Multi",
+    "numeric": "quorank.data.features.kinds:Numeric",
+}
+"""By the name that users write in `COLUMN:KIND`."""
+BUCKETS = 32
+_KNOT_SAMPLE = 4096
+
+
+class Encoded(NamedTuple):
+    """A column as a model reads it."""
+
+    indices: Jagged
+    """At least one for each cell, and exactly one unless the feature is multi-valued. Index 0 is the unknown."""
+    numbers: np.ndarray | None = None
+    """[cells, `Feature.numbers`] in float32, centred on 0 and mostly within 2 of it."""
+
+
+class Kind:
+    """The interface of every kind."""
+
+    has_vocabulary: ClassVar[bool] = False
+    """Whether its `tokens` get an id map. Otherwise `fit` must set the feature's size."""
+
+    def fit(self, feature: Feature, cells: Cells, weights: np.ndarray) -> Feature:
+        """Return the feature with all that `encode` needs, learned from cells that occur `weights` times."""
+        return feature
+
+    def tokens(self, feature: Feature, cells: Cells) -> tuple[Cells, np.ndarray]:
+        """Return the text values of all cells, and how many each cell has."""
+        return category_text(cells, f"column {feature.column!r}"), np.ones(len(cells), np.int64)
+
+    def encode(self, feature: Feature, cells: Cells, vocabulary: Vocabulary) -> Encoded:
+        """Encode a column, in preparing and in ranking alike."""
+        tokens, lengths = self.tokens(feature, cells)
+        indices = Jagged.from_lengths(vocabulary.encode(tokens), lengths)
+        return Encoded(indices.keep(indices.values != UNKNOWN).fill_empty(UNKNOWN) if feature.multi else indices)
+
+
+class Categorical(Kind):
+    """A cell is one value."""
+
+    has_vocabulary = True
+
+
+class Multi(Categorical):
+    """A cell is a list of values, or text that holds one."""
+
+    def fit(self, feature: Feature, cells: Cells, weights: np.ndarray) -> Feature:
+        return feature.model_copy(update={"multi": True})
+
+    def tokens(self, feature: Feature, cells: Cells) -> tuple[Cells, np.ndarray]:
+        return list_tokens(cells, feature.column, feature.separator)
+
+
+class Numeric(Kind):
+    """A number gives its bucket, of which one is for missing values, and its rank, which keeps its order."""
+
+    def fit(self, feature: Feature, cells: Cells, weights: np.ndarray) -> Feature:
+        values = numbers_of(cells, f"column {feature.column!r}")
+        usable = np.isfinite(values) & (weights > 0)
+        values, weights = values[usable], weights[usable]
+
+        def quantiles(count: int) -> np.ndarray:
+            return np.quantile(values, np.arange(1, count) / count, weights=weights, method="inverted_cdf")
+
+        distinct = np.unique(values)
+        edges = distinct[1:] if len(distinct) <= BUCKETS else np.unique(quantiles(BUCKETS))
+        knots = fit_knots(quantiles(_KNOT_SAMPLE) if len(values) else values)
+        fitted = {"edges": tuple(edges.tolist()), "size": len(edges) + 2, "numbers": 1, "knots": knots}
+        return feature.model_copy(update=fitted)
+
+    def encode(self, feature: Feature, cells: Cells, vocabulary: Vocabulary) -> Encoded:
+        values = numbers_of(cells, f"column {feature.column!r}")
+        indices = Jagged.singles(buckets_of(values, feature.edges).astype(np.int32))
+        return Encoded(indices, normalised(values, feature.knots)[:, None] if feature.knots else None)
+
+
+@cache
+def kind_of(name: str) -> Kind:
+    """Return the kind that is registered under a name."""
+    return pkgutil.resolve_name(KINDS[name])()
+
+
+def list_tokens(cells: Cells, column: str, separator: str) -> tuple[Cells, np.ndarray]:
+    """Return the text values of cells that hold lists, and how many each cell has."""
+    what = f"column {column!r}"
+    lists = split_cells(cells, separator, what)
+    lengths = list_lengths(lists)
+    if lengths.max(initial=0) > MAX_FIELD_VALUES:
+        raise QuorankError(f"{what} has a cell of {lengths.max()} values; the limit is {MAX_FIELD_VALUES}")
+    return category_text(pc.list_flatten(lists), what), lengths
+
+
+def encode_features(features: Sequence[Feature], catalogue: Catalogue, cells_of: Callable[[Feature], Cells]) -> Values:
+    """Encode the features of one scope. Preparing, evaluating and ranking all do it here."""
+    values: Values = {}
+    numbers = []
+    for feature in features:
+        kind = kind_of(feature.kind)
+        vocabulary = catalogue.vocabulary(feature.name) if kind.has_vocabulary else Vocabulary.empty()
+        values[feature.key], own = kind.encode(feature, cells_of(feature), vocabulary)
+        if own is not None:
+            numbers.append(own)
+    return values | {NUMBERS: np.hstack(numbers)} if numbers else values

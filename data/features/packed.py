@@ -1,0 +1,83 @@
+"""Encode the transformed features of a wide table, whose hashed values share one field."""
+
+from collections import Counter
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ..catalogue import Catalogue
+from ..jagged import Jagged
+from ..requests import NUMBERS, Values
+from ..schema import PACKED, Feature, Schema
+from .buckets import normalised
+from .columns import read_labels, read_values
+from .transformer import Transformer
+
+KEYS = f"{PACKED}.keys"
+
+
+def history_arrays(schema: Schema) -> dict[str, str]:
+    """Name, by column, the catalogue's arrays that hold its values for all prepared rows in order of time."""
+    used = {name for transform in schema.temporal for name in (schema.time, *transform.columns)}
+    names = {c.name: f"{PACKED}.history{number}" for number, c in enumerate(schema.columns) if c.name in used}
+    if any(transform.statistic == "rate" for transform in schema.temporal):
+        names[schema.objective.label] = f"{PACKED}.labels"
+    return names
+
+
+def indices_of(keys: Any, known: np.ndarray, first: int) -> Any:
+    """Number keys from `first` by the feature's sorted `known` keys, whose first stands for the unknown value."""
+    if isinstance(keys, Jagged):
+        return Jagged(indices_of(keys.values, known, first), keys.offsets)
+    at = np.minimum(known[1:].searchsorted(keys) + 1, len(known) - 1)
+    return (first + at * (known[at] == keys)).astype(np.int32)
+
+
+class PackedEncoder:
+    """Gives raw rows the values that training saw, and counts those that it did not in `tally`."""
+
+    def __init__(self, schema: Schema, catalogue: Catalogue, tally: Counter[str]) -> None:
+        self._schema, self._tally, self._keys = schema, tally, catalogue.array(KEYS)
+        self.history = {column: catalogue.array(name) for column, name in history_arrays(schema).items()}
+        used = {name for f in schema.features if f.transform for name in f.transform.columns} | self.history.keys()
+        self.columns = [column.name for column in schema.columns if column.name in used]
+
+    def __call__(self, table: pa.Table) -> Values:
+        """Encode every row. Temporal features see the prepared rows, and the earlier rows of `table`."""
+        schema = self._schema
+
+        @cache
+        def column(name: str) -> Any:
+            if name != schema.objective.label:
+                return read_values(table[name], schema.column(name), schema.separator)
+            given = name in table.column_names
+            return read_labels(table[name], schema.objective) if given else np.full(len(table), np.nan)
+
+        transformer = Transformer(schema, column, history=self.history)
+        values: Values = {}
+        matrices: dict[str, list[np.ndarray]] = {PACKED: [], NUMBERS: []}
+        for feature in schema.features:
+            assert feature.transform
+            indices = self._indices(feature, transformer.keys(feature.transform))
+            if feature.multi:
+                values[feature.key] = indices
+            else:
+                matrices[PACKED].append(indices)
+            if feature.knots:
+                matrices[NUMBERS].append(normalised(transformer.numbers(feature.transform), feature.knots))
+        for statistic in {transform.source: transform for transform in schema.temporal}.values():
+            times, since = column(str(schema.time)), self.history[str(schema.time)][-1]
+            given = times[~np.isnan(column(schema.objective.label))] if statistic.statistic == "rate" else times
+            starts, first_given = times - (statistic.window or 0), np.nanmin(given, initial=np.inf)
+            self._tally[f"unknown pasts of {statistic.source}"] += int(
+                ((starts > since) & (starts < first_given)).sum()
+            )
+        return values | {key: np.stack(columns, 1) for key, columns in matrices.items() if columns}
+
+    def _indices(self, feature: Feature, keys: Any) -> Any:
+        indices = indices_of(keys, self._keys[feature.first : feature.first + feature.size], feature.first)
+        if not (feature.derived or feature.multi):
+            self._tally[f"unknown values of {feature.source}"] += int((indices == feature.first).sum())
+        return indices

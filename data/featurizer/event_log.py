@@ -1,0 +1,99 @@
+"""A log of events that gives requests their histories."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from ..errors import QuorankError
+from ..features.columns import MISSING, keys_of
+from ..features.events import duplicate_events
+from ..hashing import combined
+from ..io.cells import Cells
+from ..io.filters import RowFilter
+from ..io.source import Source
+from ..io.times import parse_times, same_units
+from ..jagged import Jagged
+from ..schema import GAP, ITEM, USER, LogFormat, Schema
+from ..settings import TextFormat
+
+ENOUGH_TO_JUDGE = 50
+"""So many ids, none of them known, are a mistake and not chance."""
+
+
+def read_times(cells: Cells, what: str, known: LogFormat) -> tuple[Cells, LogFormat]:
+    """Read times as `prepare` did, and refuse those in other units. Also return all that is now known of them."""
+    times, clock = parse_times(cells, what, usual=known.reading)
+    if times.null_count == len(times):
+        return times, known
+    latest = float(abs(np.asarray(times.drop_null()).max()))
+    if known.dates not in (None, clock.dates) or not same_units(latest, known.latest or latest):
+        expected = "dates" if known.dates else f"numbers like {known.latest:.0f}" if known.latest else "numbers"
+        raise QuorankError(f"{what} gives times in other units than the model's log, which has {expected}")
+    return times, known.model_copy(update={"dates": clock.dates, "latest": latest})
+
+
+def _find(keys: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Return each key's index among the sorted `known` ones, or their number if it is not there."""
+    at = known.searchsorted(keys)
+    inside = at < len(known)
+    at[inside] = np.where(known[at[inside]] == keys[inside], at[inside], len(known))
+    return at
+
+
+@dataclass(frozen=True)
+class EventLog:
+    """Events by user and time, filtered and freed of duplicates as `prepare` did it."""
+
+    users: np.ndarray
+    """The sorted 64-bit keys of their ids, so that a user whom training never saw has a history too."""
+    times: Jagged
+    """A row for each user, and then an empty one for all others."""
+    events: pa.Table
+    """The columns of the item and of the event features, in the order of `times`."""
+    format: LogFormat
+
+    @classmethod
+    def read(
+        cls, location: str | Path, schema: Schema, text: TextFormat | None = None, users: np.ndarray | None = None
+    ) -> Self:
+        """Read a log into memory. With the sorted keys of some `users`, only their events are kept."""
+        if schema.log is None:
+            raise QuorankError("--log is for a model with a history, and this one is of a wide table; leave it out")
+        user, item, time = schema.feature(USER).column, schema.feature(ITEM).column, str(schema.time)
+        features = [feature.column for feature in schema.of("event") if feature.column != GAP]
+        source = Source(location, [user, item, time], text, ())
+        row_filter = RowFilter(schema.log.where, source)
+        names, parts = [user, item, time, *features, *row_filter.columns], []
+        for batch in source.batches(names):
+            batch = row_filter(batch, Counter())
+            if users is not None:
+                batch = batch.filter(pa.array(_find(keys_of(batch[user], user, exact=True), users) < len(users)))
+            parts.append(batch)
+        table = pa.Table.from_batches(parts, source.schema(names))
+        if not len(table) and (users is None or len(users) >= ENOUGH_TO_JUDGE):
+            raise QuorankError(
+                f"{source.location} has no event of the requests' users; are their ids spelled the same?"
+            )
+
+        times, log_format = read_times(table[time], f"{source.location}: column {time!r}", schema.log)
+        user_keys, item_keys = (keys_of(table[name], name, exact=True) for name in (user, item))
+        rows = np.flatnonzero((user_keys != MISSING) & (item_keys != MISSING) & np.asarray(times.is_valid()))
+        times = np.asarray(times.fill_null(0))
+        # A timestamp may tell apart the events of one microsecond.
+        exact = (
+            np.asarray(table[time].cast(pa.int64()).fill_null(0)) if pa.types.is_timestamp(table[time].type) else times
+        )
+        rows = rows[np.lexsort((exact[rows], user_keys[rows]))]
+        pairs = combined(user_keys[rows], item_keys[rows])
+        rows = rows[~duplicate_events(pairs, times[rows], (table[name].take(rows) for name in features))]
+        keys, lengths = np.unique(user_keys[rows], return_counts=True)
+        events = table.select(list(dict.fromkeys([item, *features]))).take(rows)
+        return cls(keys, Jagged.from_lengths(times[rows], np.append(lengths, 0)), events, log_format)
+
+    def rows_of(self, users: Cells) -> np.ndarray:
+        """Return each user's row of `times`."""
+        return _find(keys_of(users, "user_id", exact=True), self.users)

@@ -1,0 +1,57 @@
+"""Look item and user ids up, whether they come as Arrow or as Python values."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..errors import QuorankError
+from ..io.cells import Cells, as_text
+from ..vocabulary import Vocabulary
+
+_WORTH_DEDUPLICATING = 2000
+_MOST_REMEMBERED = 500_000
+
+
+def id_array(ids: Sequence[Any]) -> pa.Array:
+    """Turn Python ids, which may mix integers and text, into Arrow."""
+    try:
+        return pa.array(ids)
+    except (pa.ArrowException, OverflowError):  # Mixed types, or integers past 64 bits.
+        for value in ids:
+            if not isinstance(value, int | str | None):
+                raise QuorankError(f"{value!r} is not an id; ids must be integers or text") from None
+        return pa.array([None if value is None else str(value) for value in ids])
+
+
+class IdLookup:
+    """Maps ids to their indices in a vocabulary."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._remembered: dict[int | str, int] = {}
+
+    def __call__(self, ids: Cells | list[Any], column: str) -> np.ndarray:
+        """Return the index of each id. `column` names them in an error."""
+        if isinstance(ids, list):
+            return self._of_values(ids, column)
+        what = f"column {column!r}"
+        if len(ids) < _WORTH_DEDUPLICATING or pa.types.is_nested(ids.type):
+            return self._vocabulary.encode(as_text(ids, what))
+        distinct = pc.dictionary_encode(pa.chunked_array(ids).combine_chunks(), null_encoding="encode")
+        return self._vocabulary.encode(as_text(distinct.dictionary, what))[np.asarray(distinct.indices)]
+
+    def _of_values(self, ids: list[Any], column: str) -> np.ndarray:
+        """A server meets the same ids again and again, and a dictionary finds a few of them soonest."""
+        if not set(map(type, ids)) <= {int, str}:
+            return self(id_array(ids), column)
+        with suppress(KeyError):
+            return np.fromiter(map(self._remembered.__getitem__, ids), np.int32, len(ids))
+        indices = self(id_array(ids), column)
+        if len(self._remembered) > _MOST_REMEMBERED:
+            self._remembered.clear()
+        self._remembered.update(zip(ids, indices.tolist(), strict=True))
+        return indices

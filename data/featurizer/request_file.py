@@ -1,0 +1,87 @@
+"""A user's file of requests, read under the names that the featurizer knows."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from ..errors import QuorankError
+from ..features.columns import keys_of, named_like_an_id
+from ..io.cells import CANDIDATES, LABELS, SOURCE, split_cells
+from ..io.source import Source
+from ..schema import ITEM, USER, Schema
+from ..settings import RequestFormat
+from .event_log import EventLog
+from .featurizer import HISTORY, USER_ID, Featurizer
+
+
+class RequestFile:
+    """A file with a row for each request or for each candidate. `open_for` chooses the columns to read."""
+
+    def __init__(self, location: str | Path, schema: Schema, options: RequestFormat) -> None:
+        wanted = [HISTORY, CANDIDATES, *(f.column for f in schema.features), *(c.name for c in schema.columns)]
+        self.source = source = Source(location, [name for name in wanted if name], options)
+        self._options = options
+        self.as_rows = not schema.has_history or (
+            not source.has(CANDIDATES) and source.has(schema.feature(ITEM).column)
+        )
+        """Whether it has a row for each candidate."""
+        self.ids: dict[str, str] = {}
+        """The columns that tell a reader which row is which, each with its name in the user's files."""
+        self._columns: dict[str, str] = {}
+        self._lists: set[str] = set()
+        self._whole = False
+        if options.group and not self.as_rows:
+            raise QuorankError(f"--group is for a row for each candidate, and {source.location} has lists of them")
+
+    def open_for(self, featurizer: Featurizer, labelled: bool) -> None:
+        """Check that the file has what a featurizer needs, and give that the group and the log of the options."""
+        if self._options.group:
+            featurizer.schema = featurizer.schema.model_copy(update={"group": self._options.group})
+        schema, source, packed = featurizer.schema, self.source, featurizer.packed
+        user = USER_ID if packed or source.has(USER_ID) else schema.feature(USER).column
+        if self._options.log is not None:
+            featurizer.log = EventLog.read(
+                self._options.log, schema, self._options, None if packed else self._keys(user)
+            )
+
+        label = schema.objective.label if self.as_rows else LABELS
+        if packed:
+            ids = [column.name for column in schema.columns if column.role == "id" or named_like_an_id(column.name)]
+            optional = [*ids, label] if label in packed.history else ids
+        else:
+            ids = [name for name in (schema.group, USER_ID, schema.feature(ITEM).column) if name]
+            optional = [USER_ID, str(schema.time)] if featurizer.reads_time else [USER_ID]
+        names = featurizer.required(self.as_rows)
+        if labelled:
+            names, optional = [*names, label], optional if packed else [*optional, SOURCE]
+        spelled = {name: user if name == USER_ID else name for name in (*names, *optional)}
+        if HISTORY in names and not source.has(HISTORY):
+            raise QuorankError(f"{source.location} has no column {HISTORY!r}; add one, or give the events with --log")
+        self._columns = {
+            ours: source.require(theirs) for ours, theirs in spelled.items() if ours in names or source.has(theirs)
+        }
+        self.ids = {name: spelled[name] for name in ids if name in self._columns and name != "score"}
+        self._lists = {*featurizer.list_columns(self.as_rows), *([] if self.as_rows else [LABELS])}
+        self._whole = self.as_rows and bool(schema.has_history or schema.group or schema.temporal)
+
+    def _keys(self, column: str) -> np.ndarray:
+        keys = [np.unique(keys_of(batch[column], column, exact=True)) for batch in self.source.batches([column])]
+        return np.unique(np.concatenate([np.zeros(0, np.uint64), *keys]))
+
+    def _renamed(self, table: pa.Table | pa.RecordBatch) -> pa.Table:
+        columns = {ours: table[theirs] for ours, theirs in self._columns.items()}
+        for name in columns.keys() & self._lists:
+            columns[name] = split_cells(columns[name], self._options.list_separator, f"column {name!r}")
+        return pa.table(columns)
+
+    @property
+    def empty(self) -> pa.Table:
+        """A table of its columns that has no rows."""
+        return self._renamed(self.source.schema(list(self._columns.values())).empty_table())
+
+    def __iter__(self) -> Iterator[pa.Table]:
+        """Stream the file, unless a row's score depends on other rows. It is then read whole."""
+        names = list(self._columns.values())
+        return map(self._renamed, [self.source.read(names)] if self._whole else self.source.batches(names))

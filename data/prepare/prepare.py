@@ -1,0 +1,40 @@
+"""`quorank prepare`: the one place that tells a log from a wide table."""
+
+from pathlib import Path
+
+from ..dataset import Dataset, Report
+from ..folders import publishing, require_unused
+from .log.inputs import Inputs
+from .log.preparation import prepare_log
+from .settings import PrepareSettings
+from .table.preparation import prepare_table, rewrite_table
+
+
+def is_table(settings: PrepareSettings) -> bool:
+    """Tell whether these options are those of a wide table."""
+    if settings.append:
+        return not Dataset(settings.append).schema.has_history
+    return bool(settings.label and not settings.requests)
+
+
+def prepare(log: str | Path | None, out: str | Path, settings: PrepareSettings | None = None) -> Report:
+    """Prepare `log` into the new folder `out`, which appears only when it is complete.
+
+    With `settings.label` and no logged requests, `log` is a wide table.
+
+    `log` may be None with `settings.append`, to split earlier data another way or to add only requests.
+    """
+    out, settings = Path(out), settings or PrepareSettings()
+    require_unused(out)
+    if is_table(settings):
+        return prepare_table(log, out, settings, Dataset(settings.append) if settings.append else None)
+    return prepare_log(Inputs(log, settings), out)
+
+
+def prepare_fold(data: Dataset, out: Path, fold: int) -> None:
+    """Prepare data again, validated on another part of its training split, or for `FINAL` on none."""
+    if not data.schema.has_history:
+        with publishing(out) as draft:
+            rewrite_table(data, draft, fold=fold)
+    else:
+        prepare_log(Inputs(None, PrepareSettings(append=data.folder)), out, fold)

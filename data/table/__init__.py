@@ -1,1 +1,0 @@
-"""Wide tables: a row of many columns and a label, with no history."""

@@ -1,0 +1,123 @@
+"""From the rows that a batch looked up to vectors. `data.batch` defines T, C, R, U and E, and D is `model.dim`."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+
+from ..data.batch import Batch, Lookup
+from ..data.schema import PREFIXES, USER, Scope
+from .embeddings.compose import Composer, pool
+from .ops.fused import take
+from .spec import ModelSpec
+
+_PIECES, _RANK_BOUND = 8, 3**0.5
+"""A number's centred rank lies within this bound, and its vector is linear in each of so many equal pieces."""
+
+
+class Candidates(NamedTuple):
+    """The candidates' vectors, each stored once however many requests share it."""
+
+    vectors: Tensor
+    """[N, width]."""
+    indices: Tensor
+    """[T, C] among the N."""
+
+    def padded(self) -> Tensor:
+        """Return them as [T, C, width]."""
+        return take(self.vectors, self.indices)
+
+
+class Embedded(NamedTuple):
+    """A batch as vectors. A sum to which the model has no feature to add is zero."""
+
+    batch: Batch
+    fields: Mapping[str, Tensor]
+    """By field, a vector for each of its ids or bags."""
+    items: Tensor
+    """[U, D] the sum of an item's id and attributes."""
+    events: Tensor | None
+    """[E, D] the sum of an event's features, if it has any."""
+    user: Tensor
+    """[T, D] the user's id."""
+    context: Tensor
+    """[T, D] the sum of the user's attributes and the request's features."""
+    candidates: Candidates
+    """The sum of a candidate's item and features, D wide."""
+
+
+class PiecewiseLinear(nn.Module):
+    """Maps [n, numbers] ranks to [n, D], so that near values get near vectors. The median and a missing value get 0."""
+
+    def __init__(self, numbers: int, dim: int) -> None:
+        super().__init__()
+        bounds = torch.linspace(-_RANK_BOUND, _RANK_BOUND, _PIECES + 1)
+        self.low, self.high = nn.Buffer(bounds[:-1], persistent=False), nn.Buffer(bounds[1:], persistent=False)
+        self.slopes = nn.Parameter(0.05 * torch.randn(numbers, 1, dim).repeat(1, _PIECES, 1))
+
+    def forward(self, ranks: Tensor) -> Tensor:
+        ramps = ranks[..., None].clamp(self.low, self.high) - torch.zeros_like(self.low).clamp(self.low, self.high)
+        return ramps.flatten(1) @ self.slopes.flatten(0, 1)
+
+
+class Inputs(nn.Module):
+    """Composes each field's vectors from its rows, and adds up those of one scope."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.composers = nn.ModuleDict({layout.name: Composer(layout) for layout in spec.layouts})
+        self._tables = {layout.name: [table.name for table in layout.tables] for layout in spec.layouts}
+        self._dim = spec.model.dim
+        # The tables that a sparse interaction has for packed features are of other widths.
+        summed = [layout for layout in spec.layouts if not (layout.members and spec.sparse)]
+        self._scopes = {layout.name: spec.features_of(layout)[0].scope for layout in summed if layout.name != USER}
+        self._members = {layout.name: len(layout.members) for layout in summed}
+        counts = {scope: sum(f.numbers for f in spec.schema.of(scope)) for scope in PREFIXES}
+        self.numbers = nn.ModuleDict(
+            {scope: PiecewiseLinear(count, self._dim) for scope, count in counts.items() if count and summed}
+        )
+
+    def compose(
+        self, values: Mapping[str, Tensor], lookups: Mapping[str, Lookup], bags: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """Compose the vectors of the fields that have lookups, from the `values` of their tables' rows."""
+        vectors = {}
+        for field, tables in self._tables.items():
+            if tables[0] not in lookups:
+                continue
+            parts = [(values[table], lookups[table].inverse) for table in tables]
+            if field in bags and len(parts) == 1:
+                # With nothing to combine, the bag pools straight from the table.
+                vectors[field] = pool(parts[0][0], bags[field], indices=parts[0][1])
+            else:
+                vector = cast(Composer, self.composers[field]).gather(parts)
+                vectors[field] = pool(vector, bags[field]) if field in bags else vector
+        return vectors
+
+    def sums(self, fields: Mapping[str, Tensor], numbers: Mapping[Scope, Tensor]) -> dict[str, Tensor]:
+        """Add up the given fields and numbers by scope."""
+        sums: dict[str, Tensor] = {}
+        for field, vectors in fields.items():
+            if scope := self._scopes.get(field):
+                vectors = (
+                    vectors.unflatten(0, (-1, members)).sum(1) if (members := self._members[field]) > 1 else vectors
+                )
+                sums[scope] = sums[scope] + vectors if scope in sums else vectors
+        for scope, ranks in numbers.items():
+            if scope in self.numbers:
+                sums[scope] = sums[scope] + self.numbers[scope](ranks)
+        return sums
+
+    def forward(self, batch: Batch, fields: Mapping[str, Tensor], items: Tensor | None = None) -> Embedded:
+        """Embed a batch whose fields are composed. `items` stands in for the fields and numbers of its items."""
+        sums, zero = self.sums(fields, batch.numbers), torch.zeros(1, self._dim, device=batch.mask.device)
+        nobody = zero.expand(batch.readout.shape[0], -1)
+        items = sums.get("item", zero) if items is None else items
+        context = sums.get("user", nobody)
+        if "request" in sums:
+            context = context + sums["request"]
+        candidates = Candidates(items, batch.candidates)
+        if batch.rows is not None and "candidate" in sums:
+            candidates = Candidates(take(items, batch.rows.items) + sums["candidate"], batch.rows.indices)
+        return Embedded(batch, fields, items, sums.get("event"), fields.get(USER, nobody), context, candidates)

@@ -1,0 +1,39 @@
+"""The interface of every interaction. T is requests, C the most candidates of one, and D is `model.dim`."""
+
+from collections.abc import Iterable, Mapping
+
+from torch import Tensor, nn
+
+from ..inputs import Candidates, Embedded
+from ..spec import ModelSpec
+
+
+class Interaction(nn.Module):
+    """Scores each candidate for its request's user. A score must not depend on the other candidates."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.width = spec.model.dim
+        """The width of what `candidates` returns."""
+
+    def candidates(self, embedded: Embedded) -> Candidates:
+        """Describe each candidate without the history. The adapter summarises these vectors."""
+        return embedded.candidates
+
+    def patch_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Name the shapes of the patches that the adapter is to make for each request."""
+        return {}
+
+    def forward(
+        self, users: Tensor, candidates: Candidates, embedded: Embedded, patches: Mapping[str, Tensor]
+    ) -> Tensor:
+        """Return [T, C] scores for [T, D] users, each of which is its history's encoding plus its context.
+
+        `patches` holds a [T, *shape] tensor for each of `patch_shapes`, or nothing if the adapter is off. Patches of
+        zeros must change no score.
+        """
+        raise NotImplementedError
+
+    def penalties(self, embedded: Embedded) -> Iterable[Tensor]:
+        """Yield terms to add to a batch's summed loss."""
+        return ()

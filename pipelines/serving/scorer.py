@@ -1,0 +1,109 @@
+"""The one scorer, behind validation, `evaluate`, `rank` and the Python classes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...data.assignment import RowMap, read_assignment
+from ...data.batch import Batch, map_tensors
+from ...data.catalogue import Catalogue
+from ...data.collate import Collator, Field
+from ...data.requests import PADDING, Requests, RequestSet
+from ...data.schema import ITEM
+from ...modules.inputs import Embedded
+from ...modules.model import Model
+from ...modules.spec import ModelSpec
+from .item_cache import ItemCache
+
+
+def build_collator(spec: ModelSpec, catalogue: Catalogue, folder: Path) -> Collator:
+    """Make the collator of the run or export in `folder`."""
+    fields = []
+    for layout in spec.layouts:
+        tables = {table.name: table.rows for table in layout.tables}
+        row_map = RowMap(read_assignment(folder, layout.name), layout.partition, tables)
+        fields.append(Field(layout.name, spec.features_of(layout), layout.members, row_map))
+    return Collator(catalogue, fields, spec.has_candidate_rows)
+
+
+def positions_per_batch(device: torch.device) -> int:
+    """Say how many events and candidates a rank scores at once. A CPU is quickest when they fit its cache."""
+    return 1 << 19 if device.type == "cuda" else 1 << 15
+
+
+def requests_per_batch(spec: ModelSpec, device: torch.device, candidates: int) -> int:
+    """Say how many requests of so many candidates a rank scores at once."""
+    history = spec.max_history if spec.schema.has_history else 0
+    packed = sum(feature.transform is not None for feature in spec.schema.features)
+    return max(int(positions_per_batch(device) / (history + candidates * max(packed / 4, 1))), 1)
+
+
+class Scorer:
+    """Scores by the mean of one model or of an ensemble's, with no dropout, sampling or gradients."""
+
+    def __init__(
+        self, models: Sequence[Model], collator: Collator, device: torch.device, cache_items: bool = False
+    ) -> None:
+        """With `cache_items` it composes each item's vector only once, so the weights must not change."""
+        self.models, self.collator, self.device, self.spec = models, collator, device, models[0].spec
+        self._caches = []
+        if cache_items and self.spec.schema.has_history:
+            shape = collator.catalogue.features[ITEM].size, self.spec.model.dim
+            self._caches = [ItemCache(partial(self._compose, model), *shape, device) for model in models]
+
+    def _compose(self, model: Model, items: np.ndarray) -> Tensor:
+        lookups, bags, numbers, _ = map_tensors(self.collator.of_items(items), lambda tensor: tensor.to(self.device))
+        return model.network.inputs.sums(model.fields(lookups, bags), numbers)["item"]
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        training = [model for model in self.models if model.training]
+        for model in training:
+            model.eval()
+        try:
+            # A fused lookup on a CPU fails under `inference_mode`.
+            with torch.no_grad():
+                yield
+        finally:
+            for model in training:
+                model.train()
+
+    def embed(self, batch: Batch) -> list[Embedded]:
+        """Embed a batch that is on the device, once for each model."""
+        with self._evaluating():
+            return [model.embed(batch) for model in self.models]
+
+    def score_embedded(self, embedded: Sequence[Embedded], adapt: bool) -> Tensor:
+        """Return the [requests, candidates] scores of what `embed` gave."""
+        with self._evaluating():
+            return self._mean(embedded, adapt)
+
+    def score_batch(self, batch: Batch, adapt: bool = True) -> Tensor:
+        """Return the [requests, candidates] scores of a batch that is on the device."""
+        return self.score_embedded(self.embed(batch), adapt)
+
+    def _mean(self, embedded: Sequence[Embedded], adapt: bool) -> Tensor:
+        scores = [model.score(own, adapt) for model, own in zip(self.models, embedded, strict=True)]
+        return torch.stack(scores).mean(0) if len(scores) > 1 else scores[0]
+
+    def score(self, requests: Requests, adapt: bool) -> np.ndarray:
+        """Return the score of every candidate, request after request. The models must be those of an export."""
+        batch = self.collator(requests, look_up_items=not self._caches)
+        with torch.inference_mode():
+            items = [cache(batch.items.numpy()) for cache in self._caches] or [None] * len(self.models)
+            batch = batch if self.device.type == "cpu" else batch.map(lambda tensor: tensor.to(self.device))
+            embedded = [model.embed(batch, own) for model, own in zip(self.models, items, strict=True)]
+            return self._mean(embedded, adapt).cpu().numpy()[requests.candidates != PADDING]
+
+    def score_all(self, requests: RequestSet, adapt: bool, rank: int = 0, ranks: int = 1) -> np.ndarray:
+        """Score any number of requests in batches. The candidates of other ranks' shares get 0."""
+        scores = np.zeros(len(requests.labels))
+        for chosen in filter(len, requests.batches(partial(requests_per_batch, self.spec, self.device), rank, ranks)):
+            batch, candidates = requests.take(chosen, self.spec.max_history)
+            scores[candidates] = self.score(batch, adapt)
+        return scores
