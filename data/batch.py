@@ -12,7 +12,7 @@ from .schema import Scope
 
 
 class Lookup(NamedTuple):
-    """What a batch reads from one embedding table."""
+    """A lookup says what a batch reads from one embedding table."""
 
     rows: Tensor
     """The distinct rows to read."""
@@ -21,7 +21,7 @@ class Lookup(NamedTuple):
 
 
 class Bucket(NamedTuple):
-    """S sequences of similar length, padded on the right to L."""
+    """A bucket holds s sequences of similar length, padded on the right to L."""
 
     items: Tensor
     """[S, L] indices among the U items."""
@@ -33,7 +33,7 @@ class Bucket(NamedTuple):
 
 
 class CandidateRows(NamedTuple):
-    """The R candidates in a row, request after request, for inputs that differ between requests."""
+    """This lists the R candidates request after request, for inputs that differ between requests."""
 
     indices: Tensor
     """[T, C] each candidate's index among the R."""
@@ -44,7 +44,7 @@ class CandidateRows(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """All that a model needs to score and learn from some requests."""
+    """A batch holds all that a model needs to score and learn from some requests."""
 
     lookups: dict[str, Lookup]
     """By table. A field has ids for each of the U items, T requests, E events or R candidates, as its scope says."""

@@ -19,7 +19,7 @@ def mapped(path: Path) -> np.ndarray:
 
 
 class Catalogue:
-    """A folder of arrays and id maps, each opened when it is first needed."""
+    """A catalogue is a folder of arrays and id maps, each opened when it is first needed."""
 
     def __init__(self, parent: Path, features: Sequence[Feature]) -> None:
         self.folder = parent / FOLDER

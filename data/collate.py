@@ -46,7 +46,7 @@ class IdDropout:
 
 
 class Field(NamedTuple):
-    """One feature, or several packed ones, whose ids are looked up in the same embedding tables."""
+    """A field is one feature, or several packed ones, whose ids are looked up in the same embedding tables."""
 
     name: str
     features: Sequence[Feature]
@@ -56,7 +56,7 @@ class Field(NamedTuple):
 
 
 class Embeddable(NamedTuple):
-    """The parts of a batch that become vectors. `Batch` describes each."""
+    """These are the parts of a batch that become vectors. `Batch` describes each."""
 
     lookups: dict[str, Lookup]
     bags: dict[str, Tensor]
@@ -65,7 +65,7 @@ class Embeddable(NamedTuple):
 
 
 class Collator:
-    """Makes batches for a model that has the given fields."""
+    """A collator makes batches for a model that has the given fields."""
 
     def __init__(self, catalogue: Catalogue, fields: Sequence[Field], candidate_rows: bool) -> None:
         self.catalogue, self.fields, self._candidate_rows = catalogue, fields, candidate_rows

@@ -28,7 +28,7 @@ BLOCKS_PER_PART = 256
 
 
 class Report(BaseModel):
-    """What `prepare` read, dropped and kept."""
+    """A report says what `prepare` read, dropped and kept."""
 
     rows_read: int
     dropped: dict[str, int]
@@ -48,7 +48,7 @@ class Report(BaseModel):
 
 
 class DataManifest(Manifest):
-    """The description of a prepared data set."""
+    """This manifest describes a prepared data set."""
 
     FILE = "dataset.json"
     DESCRIBES = "a prepared data set (make one with `quorank prepare`)"
@@ -79,7 +79,7 @@ def fingerprint_of(*parts: object) -> str:
 
 
 class BlockSizes(NamedTuple):
-    """The size of every block, so that an epoch can be laid out without reading any."""
+    """This holds the size of every block, so that an epoch can be laid out without reading any."""
 
     rows: np.ndarray
     targets: np.ndarray
@@ -96,7 +96,10 @@ def part_path(folder: Path, split: Split, part: int) -> Path:
 
 
 class Dataset:
-    """Each split is a series of blocks: Parquet row groups that hold a random sample of users."""
+    """A data set opens a prepared folder, and reads its splits block by block.
+
+    A block is a Parquet row group that holds a random sample of users.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

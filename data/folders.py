@@ -25,6 +25,7 @@ def _draft_of(path: Path) -> Path:
 
 
 def sync(path: Path) -> None:
+    """Flush a file or folder to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -45,11 +46,13 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 file atomically."""
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8")
 
 
 def require_unused(folder: Path) -> None:
+    """Refuse an output path that exists, unless it is an empty folder."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise QuorankError(f"{folder} already exists and is not an empty folder; choose another --out or remove it")
 
@@ -71,6 +74,7 @@ def publishing(folder: Path) -> Iterator[Path]:
 
 
 def checksum(path: Path) -> str:
+    """Return a file's size and CRC-32 as one string."""
     crc = 0
     with path.open("rb") as file:
         while chunk := file.read(1 << 22):
@@ -79,6 +83,7 @@ def checksum(path: Path) -> str:
 
 
 def checksums(folder: Path) -> dict[str, str]:
+    """Return the checksum of every file under a folder, by relative path."""
     return {str(path.relative_to(folder)): checksum(path) for path in sorted(folder.rglob("*")) if path.is_file()}
 
 
@@ -91,7 +96,7 @@ def first_changed(folder: Path, expected: dict[str, str]) -> str | None:
 
 
 class Manifest(BaseModel):
-    """The JSON file that marks a folder as ours and carries its format version."""
+    """A manifest is the JSON file that marks a folder as ours and carries its format version."""
 
     FILE: ClassVar[str]
     DESCRIBES: ClassVar[str]

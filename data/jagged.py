@@ -25,29 +25,34 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Jagged:
-    """Row `i` is `values[offsets[i]:offsets[i + 1]]`."""
+    """A jagged array holds rows of different lengths. Row `i` is `values[offsets[i]:offsets[i + 1]]`."""
 
     values: np.ndarray
     offsets: np.ndarray
 
     @classmethod
     def from_lengths(cls, values: np.ndarray, lengths: np.ndarray) -> Self:
+        """Cut `values` into consecutive rows of the given lengths."""
         return cls(values, offsets_of(lengths))
 
     @classmethod
     def singles(cls, values: np.ndarray) -> Self:
+        """Make a row of each value."""
         return cls(values, np.arange(len(values) + 1))
 
     @classmethod
     def from_arrow(cls, lists: pa.Array | pa.ChunkedArray) -> Self:
+        """Convert Arrow lists. A null list becomes an empty row."""
         return cls.from_lengths(np.asarray(pc.list_flatten(lists)), list_lengths(lists))
 
     @classmethod
     def from_padded(cls, padded: np.ndarray, mask: np.ndarray) -> Self:
+        """Keep the cells of a [rows, width] matrix that are under `mask`."""
         return cls.from_lengths(padded[mask], mask.sum(1))
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Self:
+        """Join the rows of several arrays, in order."""
         return cls.from_lengths(np.concatenate([p.values for p in parts]), np.concatenate([p.lengths for p in parts]))
 
     def __len__(self) -> int:
@@ -55,10 +60,12 @@ class Jagged:
 
     @property
     def lengths(self) -> np.ndarray:
+        """Return the length of each row."""
         return self.offsets[1:] - self.offsets[:-1]
 
     @property
     def row_of_value(self) -> np.ndarray:
+        """Return the row that each value belongs to."""
         return np.repeat(np.arange(len(self)), self.lengths)
 
     def slices(self, rows: np.ndarray, starts: np.ndarray | int, ends: np.ndarray) -> Self:
@@ -67,6 +74,7 @@ class Jagged:
         return self.from_lengths(self.values.take(ranges(self.offsets[rows] + starts, lengths)), lengths)
 
     def take(self, rows: np.ndarray) -> Self:
+        """Take the given rows whole."""
         return self.slices(rows, 0, self.offsets[rows + 1] - self.offsets[rows])
 
     def locate(self, rows: np.ndarray) -> Self:
@@ -79,10 +87,15 @@ class Jagged:
         return type(self)(self.values[mask], offsets_of(mask)[self.offsets])
 
     def fill_empty(self, value: int) -> Self:
+        """Put `value` into each empty row."""
         lengths = self.lengths
         return self.from_lengths(np.insert(self.values, self.offsets[:-1][lengths == 0], value), np.maximum(lengths, 1))
 
     def padded(self, fill: float, width: int | None = None) -> np.ndarray:
+        """Pad the rows on the right to [rows, width].
+
+        By default the width is that of the longest row, and at least 1.
+        """
         lengths = self.lengths
         width = int(lengths.max(initial=1)) if width is None else width
         padded = np.full((len(self), width), fill, self.values.dtype)
@@ -90,8 +103,10 @@ class Jagged:
         return padded
 
     def to_arrow(self) -> pa.Array:
+        """Convert the rows to Arrow lists."""
         return pa.ListArray.from_arrays(pa.array(self.offsets, pa.int32()), pa.array(self.values))
 
 
 def list_lengths(lists: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """Return the length of each Arrow list, which is 0 for a null."""
     return np.asarray(pc.list_value_length(lists).fill_null(0)).astype(np.int64)

@@ -66,7 +66,7 @@ def stored_features(block: pa.Table) -> dict[Scope, Values]:
 
 @dataclass(frozen=True)
 class Requests:
-    """A batch of requests as indices. Request `t` has the history `sequences[sequence[t]][:end[t]]`."""
+    """This is a batch of requests as indices. Request `t` has the history `sequences[sequence[t]][:end[t]]`."""
 
     sequences: Jagged
     sequence: np.ndarray
@@ -118,9 +118,10 @@ def _stack(matrices: Sequence[np.ndarray], fill: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class RequestSet:
-    """Any number of requests without padding, from which batches are taken. Its fields are those of `Requests`.
+    """A request set holds any number of requests without padding, from which batches are taken.
 
-    Prepared blocks and users' files both become one, and a user's requests share one copy of their events.
+    Its fields are those of `Requests`. Prepared blocks and users' files both become one, and a user's requests share
+    one copy of their events.
     """
 
     sequences: Jagged

@@ -35,7 +35,7 @@ COLUMN_BUCKETS = 16
 
 
 class Feature(BaseModel, frozen=True):
-    """One input of a model. Each cell becomes indices, which get embeddings, and perhaps numbers too."""
+    """A feature is one input of a model. Each cell becomes indices, which get embeddings, and perhaps numbers too."""
 
     name: str
     scope: Scope
@@ -63,22 +63,22 @@ class Feature(BaseModel, frozen=True):
 
     @property
     def field(self) -> str:
-        """The name under which the catalogue counts its indices."""
+        """Return the name under which the catalogue counts its indices."""
         return PACKED if self.transform else self.name
 
     @property
     def key(self) -> str:
-        """The name under which requests hold its indices. Single-valued packed features share one matrix."""
+        """Return the name under which requests hold its indices. Single-valued packed features share one matrix."""
         return f"{PACKED}{self.first}" if self.transform and self.multi else self.field
 
     @property
     def source(self) -> str:
-        """The name of its values, before any buckets."""
+        """Return the name of its values, before any buckets."""
         return self.transform.source if self.transform else self.name
 
 
 class Objective(BaseModel, frozen=True):
-    """A label, and the kind of loss that it is learned by."""
+    """An objective is a label, and the kind of loss that it is learned by."""
 
     label: str
     loss: Literal["listwise", "binary", "numeric"]
@@ -89,12 +89,12 @@ class Objective(BaseModel, frozen=True):
 
     @property
     def prior(self) -> float:
-        """The best constant score, which is a logit for a binary label and otherwise the mean."""
+        """Return the best constant score, which is a logit for a binary label and otherwise the mean."""
         return math.log(self.mean / (1 - self.mean)) if self.loss == "binary" else self.mean
 
 
 class LogFormat(BaseModel, frozen=True):
-    """How the log that gave the histories was read, so that a later log is read in the same way."""
+    """This records how the log that gave the histories was read, so that a later log is read in the same way."""
 
     dates: bool | None = None
     """Whether times are dates, held as microseconds, or plain numbers. None if it is not known."""
@@ -106,7 +106,7 @@ class LogFormat(BaseModel, frozen=True):
 
 
 class Column(BaseModel, frozen=True):
-    """A column of a wide table."""
+    """This describes a column of a wide table."""
 
     name: str
     role: Role
@@ -117,7 +117,7 @@ class Column(BaseModel, frozen=True):
 
 
 class Schema(BaseModel):
-    """The features and objectives of requests, and how a user's columns give them."""
+    """A schema lists the features and objectives of requests, and how a user's columns give them."""
 
     features: list[Feature] = []
     """Single-valued packed features come first, in the order of their matrix."""
@@ -138,12 +138,12 @@ class Schema(BaseModel):
 
     @property
     def objective(self) -> Objective:
-        """The objective that orders candidates."""
+        """Return the objective that orders candidates."""
         return self.objectives[0]
 
     @property
     def has_history(self) -> bool:
-        """Whether requests have a user and a history, and candidates are items."""
+        """Tell whether requests have a user and a history, and candidates are items."""
         return self.log is not None
 
     def of(self, scope: Scope) -> list[Feature]:
@@ -167,7 +167,7 @@ class Schema(BaseModel):
 
     @property
     def column_transforms(self) -> list[Transform]:
-        """The transforms that the columns get without any search."""
+        """List the transforms that the columns get without any search."""
         dates = [column.name for column in self.columns if column.dates]
         return [
             *(Transform(column=name) for name in self.named("categorical", "multi")),
@@ -178,10 +178,10 @@ class Schema(BaseModel):
 
     @property
     def l2(self) -> float:
-        """The penalty that suits a linear model of these features, as far as is known."""
+        """Return the penalty that suits a linear model of these features, as far as is known."""
         return self.listed.l2 or 3.0
 
     @property
     def temporal(self) -> list[Transform]:
-        """The statistics of earlier rows that the features use."""
+        """List the statistics of earlier rows that the features use."""
         return [leaf for f in self.features if f.transform for leaf in f.transform.leaves() if leaf.statistic]

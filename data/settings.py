@@ -83,7 +83,7 @@ class TextFormat(Section):
 
 
 class RequestFormat(TextFormat):
-    """How `rank` and `evaluate` read a file of requests."""
+    """These settings say how `rank` and `evaluate` read a file of requests."""
 
     log: str | None = None
     """Events in the columns given to `prepare`. A request's history is its user's strictly earlier ones."""

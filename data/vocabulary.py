@@ -17,7 +17,7 @@ UNKNOWN = 0
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """Ids as text, each with its index."""
+    """A vocabulary holds ids as text, each with its index."""
 
     ids: pa.Array
     """Sorted."""
@@ -25,10 +25,11 @@ class Vocabulary:
 
     @classmethod
     def empty(cls) -> Self:
+        """Make a vocabulary that has no ids."""
         return cls(pa.array([], pa.large_string()), np.zeros(0, np.int32))
 
     def extended(self, text: Cells) -> Self:
-        """Known ids keep their indices. New ones follow them, in sorted order."""
+        """Return a vocabulary with more ids. Known ids keep their indices, and new ones follow them in sorted order."""
         new = pc.unique(text).drop_null()
         new = new.filter(pa.array(self.encode(new) == UNKNOWN)).sort()
         ids = pa.concat_arrays([self.ids, new])
@@ -38,10 +39,12 @@ class Vocabulary:
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Read the vocabulary that `write` saved."""
         table = pq.ParquetFile(path).read()
         return cls(table["id"].cast(pa.large_string()).combine_chunks(), np.asarray(table["index"]))
 
     def write(self, path: Path) -> None:
+        """Save the ids and their indices as a Parquet file."""
         pq.write_table(pa.table({"id": self.ids, "index": self.indices}), path, compression="zstd")
 
     def encode(self, text: Cells) -> np.ndarray:

@@ -25,7 +25,7 @@ def _zero_mlp(inputs: int, outputs: int) -> nn.Sequential:
 
 
 class CandidateSetEncoder(nn.Module):
-    """The neural process that summarises a candidate set as z. It samples only in training.
+    """This neural process summarises a candidate set as z. It samples only in training.
 
     The paper's reads raw embeddings. Ours normalises them first, so that their scale does not matter.
     """
@@ -40,6 +40,7 @@ class CandidateSetEncoder(nn.Module):
             nn.init.constant_(self.log_sigma.bias, _INITIAL_LOG_SIGMA)
 
     def forward(self, items: Tensor, candidates: Tensor, mask: Tensor) -> Tensor:
+        """Summarise each of T sets, given as [T, C] indices among [U, D] items, as one row of z."""
         encoded = self.per_item(self.norm(items))
         weights = mask / mask.sum(1, keepdim=True).clamp(min=1)
         pooled = (weights[:, None].to(encoded.dtype) @ take(encoded, candidates))[:, 0]
@@ -51,7 +52,7 @@ class CandidateSetEncoder(nn.Module):
 
 
 class ParameterPool(nn.Module):
-    """A mix of slots, weighted by softmax(z . key)."""
+    """A pool gives a mix of slots, weighted by softmax(z . key)."""
 
     def __init__(self, dim: int, slots: int, size: int) -> None:
         super().__init__()
@@ -59,11 +60,12 @@ class ParameterPool(nn.Module):
         self.slots = nn.Parameter(torch.zeros(slots, size))
 
     def forward(self, z: Tensor) -> Tensor:
+        """Mix the slots for each row of z, and return [T, width]."""
         return (z @ self.keys.T).softmax(1) @ self.slots
 
 
 class Adaptation(NamedTuple):
-    """What the adapter makes of T candidate sets. All of it is zero for a new adapter."""
+    """An adaptation is what the adapter makes of T candidate sets. All of it is zero for a new adapter."""
 
     film: Tensor | None
     """[T, 2 * D]: gamma - 1, then beta."""
@@ -79,7 +81,10 @@ class Adaptation(NamedTuple):
 
 
 class Adapter(nn.Module):
-    """Unlike the paper's, it learns offsets from the identity, so that training starts at the base model."""
+    """The adapter turns each candidate set into changes to the base model.
+
+    Unlike the paper's, it learns offsets from the identity, so that training starts at the base model.
+    """
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ _PIECES, _RANK_BOUND = 8, 3**0.5
 
 
 class Candidates(NamedTuple):
-    """The candidates' vectors, each stored once however many requests share it."""
+    """This holds the candidates' vectors, each stored once however many requests share it."""
 
     vectors: Tensor
     """[N, width]."""
@@ -30,7 +30,7 @@ class Candidates(NamedTuple):
 
 
 class Embedded(NamedTuple):
-    """A batch as vectors. A sum to which the model has no feature to add is zero."""
+    """This holds a batch as vectors. A sum to which the model has no feature to add is zero."""
 
     batch: Batch
     fields: Mapping[str, Tensor]
@@ -48,7 +48,7 @@ class Embedded(NamedTuple):
 
 
 class PiecewiseLinear(nn.Module):
-    """Maps [n, numbers] ranks to [n, D], so that near values get near vectors. The median and a missing value get 0."""
+    """This module embeds ranks so that near values get near vectors. The median and a missing value get 0."""
 
     def __init__(self, numbers: int, dim: int) -> None:
         super().__init__()
@@ -57,12 +57,13 @@ class PiecewiseLinear(nn.Module):
         self.slopes = nn.Parameter(0.05 * torch.randn(numbers, 1, dim).repeat(1, _PIECES, 1))
 
     def forward(self, ranks: Tensor) -> Tensor:
+        """Map [n, numbers] ranks to [n, D]."""
         ramps = ranks[..., None].clamp(self.low, self.high) - torch.zeros_like(self.low).clamp(self.low, self.high)
         return ramps.flatten(1) @ self.slopes.flatten(0, 1)
 
 
 class Inputs(nn.Module):
-    """Composes each field's vectors from its rows, and adds up those of one scope."""
+    """This module composes each field's vectors from its rows, and adds up those of one scope."""
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()

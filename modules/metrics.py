@@ -11,7 +11,7 @@ from ..data.statistics import auc
 
 
 class Ranking:
-    """[T, C] finite scores with their labels, and what several metrics need of them. All is in float64."""
+    """A ranking holds [T, C] finite scores with their labels, and what several metrics need of them, in float64."""
 
     def __init__(self, scores: Tensor, labels: Tensor, mask: Tensor) -> None:
         self.positive = ((labels > 0) & mask).double()
@@ -24,12 +24,12 @@ class Ranking:
 
     @property
     def rankable(self) -> Tensor:
-        """[T] whether a request has both a positive and a negative. The metrics of others mean nothing."""
+        """Tell which of the [T] requests have both a positive and a negative. The metrics of others mean nothing."""
         return (self.positives > 0) & (self.positives < self.size)
 
     @cached_property
     def found_by(self) -> Tensor:
-        """[T, C] the chance that a positive stands at this position or before it."""
+        """Return the chance that a positive stands at each position or before it, as [T, C]."""
         keys, positions = self._keys, self.positions
         # The first positive is among the `tied` candidates that share the best positive's score.
         best = keys.masked_fill(self.positive == 0, torch.inf).amin(1, keepdim=True)
@@ -64,7 +64,7 @@ hit_at_1, hit_at_5, hit_at_10 = (partial(_hit, k=k) for k in (1, 5, 10))
 
 
 class Rows(NamedTuple):
-    """The candidates of all requests, for metrics that take no account of requests."""
+    """This holds the candidates of all requests, for metrics that take no account of requests."""
 
     scores: np.ndarray
     """Logits, or predicted numbers."""
@@ -74,7 +74,7 @@ class Rows(NamedTuple):
 
 
 class Measured(NamedTuple):
-    """The value of such a metric."""
+    """This is the value of a metric over `Rows`."""
 
     value: float
     errors: np.ndarray

@@ -19,7 +19,7 @@ from .spec import ModelSpec
 
 
 class Network(nn.Module):
-    """The dense part of the base model."""
+    """The network is the dense part of the base model."""
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
@@ -68,7 +68,7 @@ class Network(nn.Module):
 
 
 class Model(nn.Module):
-    """Scores a batch. Its dense weights start at random, and it has an adapter if its spec says so."""
+    """A model scores a batch. Its dense weights start at random, and it has an adapter if its spec says so."""
 
     def __init__(self, spec: ModelSpec, tables: Tables) -> None:
         super().__init__()

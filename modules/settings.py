@@ -14,7 +14,7 @@ Operation = Literal["mlp", "pairs", "cross", "self_attention"]
 
 
 class ModelSettings(Section):
-    """The settings `model.*`."""
+    """These are the settings `model.*`, which shape the model and choose its loss."""
 
     encoder: str = Field(default="gru4rec", description=f"{', '.join(ENCODERS)}, or your own as package.module:Class.")
     dim: PositiveInt = Field(default=64, multiple_of=4, le=4096)
@@ -68,7 +68,7 @@ class ModelSettings(Section):
 
 
 class TableModelSettings(Section):
-    """The settings `table.*`, of the linear model and the Deep Sparse Network."""
+    """These are the settings `table.*`, of the linear model and the Deep Sparse Network."""
 
     model: Literal["dsn", "linear"] = "dsn"
     """For a wide table. dsn adds a Deep Sparse Network to the sparse linear model."""
@@ -107,17 +107,17 @@ class TableModelSettings(Section):
 
     @property
     def given_dims(self) -> dict[str, int]:
-        """The widths of `dims`, by feature."""
+        """Return the widths of `dims`, by feature."""
         return {name: int(width) for name, _, width in (entry.rpartition(":") for entry in self.dims)}
 
     @property
     def widths(self) -> list[int]:
-        """The widths that a super-network tries for a field."""
+        """List the widths that a super-network tries for a field."""
         return sorted({0, self.dim, *(4 << n for n in range(8) if 4 << n < self.dim)})
 
 
 class AdapterShape(Section):
-    """The settings that decide an adapter's weights."""
+    """These settings decide an adapter's weights."""
 
     dim: PositiveInt = 64
     """Width of z, the summary of a candidate set."""
@@ -138,7 +138,7 @@ class AdapterShape(Section):
 
 
 class TableSettings(Section):
-    """The settings of one field's embedding tables."""
+    """These settings shape one field's embedding tables."""
 
     kind: Literal["qr", "hash", "full"] = "qr"
     """qr gives each id its own mix of shared rows, hash shares whole rows, and full has a row for each id."""
@@ -163,7 +163,7 @@ class TableSettings(Section):
 
 
 class EmbeddingSettings(TableSettings):
-    """The settings `embedding.*`."""
+    """These are the settings `embedding.*`, which shape and place all embedding tables."""
 
     order: Literal["arbitrary", "similarity"] = "arbitrary"
     """similarity numbers items so that alike ones share a quotient row."""

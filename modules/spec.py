@@ -17,7 +17,7 @@ def interaction_of(schema: Schema, model: ModelSettings, table: TableModelSettin
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """The features that a model reads, its embedding tables and its settings."""
+    """A spec holds the features that a model reads, its embedding tables and its settings."""
 
     schema: Schema
     layouts: list[FieldLayout]
@@ -28,27 +28,27 @@ class ModelSpec:
 
     @property
     def interaction(self) -> str:
-        """The name of its interaction."""
+        """Return the name of its interaction."""
         return interaction_of(self.schema, self.model, self.table)
 
     @property
     def sparse(self) -> bool:
-        """Whether its interaction reads each feature apart."""
+        """Tell whether its interaction reads each feature apart."""
         return self.interaction in SPARSE_INTERACTIONS
 
     @property
     def loss(self) -> str:
-        """The name of its loss."""
+        """Return the name of its loss."""
         return self.model.loss if self.schema.objective.loss == "listwise" else self.schema.objective.loss
 
     @property
     def has_candidate_rows(self) -> bool:
-        """Whether it computes on each candidate of each request, and not only on each distinct item."""
+        """Tell whether it computes on each candidate of each request, and not only on each distinct item."""
         return self.sparse or bool(self.schema.of("candidate"))
 
     @property
     def needs_user(self) -> bool:
-        """Whether it reads the user's id or attributes."""
+        """Tell whether it reads the user's id or attributes."""
         return any(self.features_of(layout)[0].scope == "user" for layout in self.layouts)
 
     def features_of(self, layout: FieldLayout) -> list[Feature]:

@@ -22,6 +22,8 @@ USERS, ITEMS = 3000, 3000
 
 
 class Demo(NamedTuple):
+    """This holds the demo's evaluation and one example request."""
+
     evaluation: Evaluation
     history: list[int]
     next_item: int
@@ -30,7 +32,10 @@ class Demo(NamedTuple):
 
 
 def demo(out: str | Path | None = None) -> Demo:
-    """Keep the log, data, run and model in the new folder `out`, or in a temporary one."""
+    """Prepare a synthetic log, train on it, evaluate and rank.
+
+    The log, data, run and model are kept in the new folder `out`, or in a temporary one.
+    """
     from .ranker import Ranker
     from .serving.export import export
 

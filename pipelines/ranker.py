@@ -23,7 +23,7 @@ _CANDIDATES_AT_ONCE = 1 << 20
 
 
 class Ranking(NamedTuple, Generic[Id]):
-    """The answer to one request."""
+    """A ranking is the answer to one request."""
 
     ranked: list[Id]
     """The candidates, best first. Ties keep their given order."""
@@ -32,7 +32,7 @@ class Ranking(NamedTuple, Generic[Id]):
 
 
 class Ranker(ExportedModel):
-    """Ranks the candidates of requests, in the user's own ids. Threads may share one."""
+    """A ranker ranks the candidates of requests, in the user's own ids. Threads may share one."""
 
     def __init__(self, folder: Path, device: torch.device) -> None:
         super().__init__(folder, device)

@@ -38,6 +38,8 @@ _SETTINGS = {
 
 
 class Check(NamedTuple):
+    """A check is the result of one part of the self-test."""
+
     name: str
     passed: bool
     detail: str
@@ -51,6 +53,7 @@ def selftest(devices: int | None = None, folder: str | Path = ".") -> list[Check
 
 
 def selftest_on_ranks(world: World, parent: Path) -> list[Check]:
+    """Run every check on this rank, in a temporary folder under `parent`."""
     with world.scratch(parent, "quorank-selftest-") as folder:
         return _checks(world, _Suite(world, folder))
 

@@ -24,6 +24,8 @@ M = TypeVar("M", bound=BaseModel)
 
 
 class StageSettings(Section):
+    """These settings say how one stage trains."""
+
     batch_size: Literal["auto"] | PositiveInt = "auto"
     """Requests in a step, over all ranks. auto grows with the data, never with the ranks."""
     learning_rate: Literal["auto"] | PositiveFloat = "auto"
@@ -51,6 +53,8 @@ class StageSettings(Section):
 
 
 class BaseSettings(StageSettings):
+    """These are the settings `base.*`, of the stage that trains the base model."""
+
     max_epochs: NonNegativeInt = 100
     """Early stopping usually ends the stage sooner. 0, with --init, keeps the earlier base as it is."""
     train_on: Literal["auto", "events", "requests"] = "auto"
@@ -58,6 +62,8 @@ class BaseSettings(StageSettings):
 
 
 class AdapterSettings(StageSettings, AdapterShape):
+    """These are the settings `adapter.*`, of the adapter's shape and training."""
+
     schedule: Literal["frozen", "finetune", "joint"] = "frozen"
     """frozen trains only the adapter, finetune also the base, and joint trains both from scratch in one stage."""
     max_epochs: NonNegativeInt = 100
@@ -67,11 +73,15 @@ class AdapterSettings(StageSettings, AdapterShape):
 
 
 class ValidationSettings(Section):
+    """These settings say how a run validates during training."""
+
     max_requests: PositiveInt = 100_000
     """Validation during training reads a fixed random sample of at most this many."""
 
 
 class CheckpointSettings(Section):
+    """These settings say when checkpoints are written, and how many are kept."""
+
     every_steps: PositiveInt | None = None
     """Besides those by time, at each new best, and at a stop."""
     every_minutes: PositiveFloat = 10
@@ -81,6 +91,8 @@ class CheckpointSettings(Section):
 
 
 class TrainerSettings(Section):
+    """These settings say on which hardware, and how, the training loop runs."""
+
     accelerator: Literal["auto", "cpu", "cuda"] = "auto"
     """auto is cuda where there is a GPU."""
     precision: Literal["32", "bf16"] = "32"
@@ -106,6 +118,8 @@ class TrainerSettings(Section):
 
 
 class WandbSettings(Section):
+    """These settings say how a run reports to Weights & Biases."""
+
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
     """auto follows WANDB_MODE, or else is online when logged in and offline otherwise."""
     project: str | None = None
@@ -119,6 +133,8 @@ class WandbSettings(Section):
 
 
 class Settings(Section):
+    """These are all the settings of a run, section by section."""
+
     seed: int = 0
     """Decides the initial weights, the data order, the negatives and dropout."""
     data: DataSettings = DataSettings()
@@ -133,14 +149,16 @@ class Settings(Section):
     wandb: WandbSettings = WandbSettings()
 
     def of(self, stage: Stage) -> StageSettings:
+        """Return the settings of one stage."""
         return self.base if stage == "base" else self.adapter
 
     def targets_per_user(self, stage: Stage) -> int | None:
-        """None where an epoch takes every event."""
+        """Return how many targets an epoch of a stage samples for each user, or None if it takes every event."""
         return self.adapter.targets_per_user if stage == "adapter" and self.adapter.schedule != "joint" else None
 
     @property
     def stages(self) -> list[Stage]:
+        """List the stages that these settings train, in order."""
         if self.adapter.max_epochs == 0:
             return ["base"]
         return ["adapter"] if self.adapter.schedule == "joint" else ["base", "adapter"]
@@ -151,7 +169,7 @@ OPERATIONAL = ("checkpoint.", "wandb.", "data.workers", "trainer.")
 
 
 class Cluster(Section):
-    """What `quorank plan` plans for."""
+    """This describes the cluster that `quorank plan` plans for."""
 
     devices: PositiveInt = 1
     """GPUs of each node."""
@@ -168,6 +186,7 @@ class Cluster(Section):
 
     @property
     def ranks(self) -> int:
+        """Count the devices of all nodes."""
         return self.devices * self.nodes
 
 
@@ -187,6 +206,7 @@ def describe(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, An
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Flatten nested mappings into one, with dotted names."""
     flat = {}
     for name, value in nested.items():
         flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
@@ -194,7 +214,7 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def values_of(settings: Settings, only_given: bool = False) -> dict[str, Any]:
-    """By dotted name, as `settings_from` takes them."""
+    """Return the values of settings by dotted name, as `settings_from` takes them."""
     return flatten(settings.model_dump(mode="json", exclude_unset=only_given))
 
 

@@ -13,7 +13,7 @@ from .serving.exported_model import ExportedModel
 
 
 class TableRanker(ExportedModel):
-    """Scores rows that have the columns given to `prepare`."""
+    """A table ranker scores rows that have the columns given to `prepare`."""
 
     def score(
         self,

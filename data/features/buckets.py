@@ -17,8 +17,9 @@ def _sorted_sample(values: np.ndarray) -> np.ndarray:
 
 
 def fit_edges(values: np.ndarray, buckets: int) -> list[float]:
-    """Each bucket takes an equal share of the rows that are left, so a very common value does not use them all up.
+    """Fit bucket boundaries to the values.
 
+    Each bucket takes an equal share of the rows that are left, so a very common value does not use them all up.
     From 8 buckets on, outliers get one more at each end: they lie three times the middle half's range beyond it.
     """
     ordered, edges, start = _sorted_sample(values), [], 0
@@ -38,11 +39,12 @@ def fit_edges(values: np.ndarray, buckets: int) -> list[float]:
 
 
 def buckets_of(values: np.ndarray, edges: Sequence[float]) -> np.ndarray:
+    """Number each value's bucket from 1. A missing value gets the unknown index."""
     return np.where(np.isnan(values), UNKNOWN, np.searchsorted(edges, values, side="right") + 1)
 
 
 def fit_knots(values: np.ndarray) -> tuple[list[float], list[float]]:
-    """Quantiles and their centred ranks. Heavy tails and outliers cannot throw a network that reads ranks."""
+    """Return quantiles and their centred ranks. Heavy tails and outliers cannot throw a network that reads ranks."""
     ordered = _sorted_sample(values)
     if not len(ordered):
         return [0.0], [0.0]
@@ -52,4 +54,5 @@ def fit_knots(values: np.ndarray) -> tuple[list[float], list[float]]:
 
 
 def normalised(values: np.ndarray, knots: tuple[list[float], list[float]]) -> np.ndarray:
+    """Map values to their centred ranks by interpolating between the knots. A missing value gets 0."""
     return np.where(np.isnan(values), 0, np.interp(values, *knots)).astype(np.float32)

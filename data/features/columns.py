@@ -69,7 +69,7 @@ def unit_since_1970(numbers: np.ndarray) -> float | None:
 def read_times(
     cells: Cells, name: str, time_format: str | None, known: Column | None, strict: bool = True
 ) -> tuple[np.ndarray, Column]:
-    """Dates, and numbers that count from 1970 in any usual unit, become seconds.
+    """Read dates, and numbers that count from 1970 in any usual unit, as seconds.
 
     Unless `strict`, the format is only the first thing to try, since a table's dates may be spelled in several ways.
     """

@@ -28,7 +28,7 @@ _KNOT_SAMPLE = 4096
 
 
 class Encoded(NamedTuple):
-    """A column as a model reads it."""
+    """This holds a column as a model reads it."""
 
     indices: Jagged
     """At least one for each cell, and exactly one unless the feature is multi-valued. Index 0 is the unknown."""
@@ -37,7 +37,7 @@ class Encoded(NamedTuple):
 
 
 class Kind:
-    """The interface of every kind."""
+    """A kind says how a column is fitted and encoded. Every kind implements this interface."""
 
     has_vocabulary: ClassVar[bool] = False
     """Whether its `tokens` get an id map. Otherwise `fit` must set the feature's size."""
@@ -58,13 +58,13 @@ class Kind:
 
 
 class Categorical(Kind):
-    """A cell is one value."""
+    """This kind reads each cell as one value."""
 
     has_vocabulary = True
 
 
 class Multi(Categorical):
-    """A cell is a list of values, or text that holds one."""
+    """This kind reads each cell as a list of values, or as text that holds one."""
 
     def fit(self, feature: Feature, cells: Cells, weights: np.ndarray) -> Feature:
         return feature.model_copy(update={"multi": True})

@@ -36,7 +36,7 @@ def indices_of(keys: Any, known: np.ndarray, first: int) -> Any:
 
 
 class PackedEncoder:
-    """Gives raw rows the values that training saw, and counts those that it did not in `tally`."""
+    """This encoder gives raw rows the values that training saw, and counts those that it did not in `tally`."""
 
     def __init__(self, schema: Schema, catalogue: Catalogue, tally: Counter[str]) -> None:
         self._schema, self._tally, self._keys = schema, tally, catalogue.array(KEYS)

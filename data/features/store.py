@@ -14,20 +14,26 @@ FOLDER = "columns"
 
 
 class ColumnStore:
-    """Columns go by their place in the schema. `label`, `request` and `split` are ours."""
+    """A column store keeps a file for each column of a wide table, named by its index in the schema.
+
+    The columns `label`, `request` and `split` are ours, and go by name.
+    """
 
     def __init__(self, parent: Path) -> None:
         self.folder = parent / FOLDER
 
     def write(self, name: str | int, values: np.ndarray | Jagged) -> None:
+        """Store one column."""
         self.folder.mkdir(exist_ok=True)
         if isinstance(values, Jagged):
             values = pa.LargeListArray.from_arrays(values.offsets, values.values)
         pq.write_table(pa.table({"value": values}), self.folder / f"{name}.parquet", compression="zstd")
 
     def read(self, name: str | int) -> Any:
+        """Read one column, as a `Jagged` if its cells are lists and otherwise as an array."""
         values = pq.ParquetFile(self.folder / f"{name}.parquet").read(use_threads=False)["value"]
         return Jagged.from_arrow(values) if pa.types.is_nested(values.type) else np.asarray(values)
 
     def column(self, schema: Schema, name: str) -> Any:
+        """Read a column, or the label, by its name in the user's table."""
         return self.read("label" if name == schema.objective.label else schema.columns.index(schema.column(name)))

@@ -16,6 +16,8 @@ _HOUR, _DAY = 3600, 86_400
 
 
 class Transformer:
+    """A transformer computes the values of transforms from a table's columns."""
+
     def __init__(
         self,
         schema: Schema,
@@ -30,10 +32,11 @@ class Transformer:
         self._schema, self._column, self._training, self._history = schema, column, training, history
 
     def numbers(self, feature: Transform) -> np.ndarray:
+        """Return each row's statistic or column value, before any buckets."""
         return self._statistic(feature) if feature.statistic else self._column(str(feature.column))
 
     def keys(self, feature: Transform) -> Any:
-        """A 64-bit key for each row, or several for a multi-valued column."""
+        """Compute a 64-bit key for each row, or several for a multi-valued column."""
         if feature.cross:
             return reduce(combined, map(self.keys, feature.cross))
         values = self.numbers(feature)

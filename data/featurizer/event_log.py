@@ -46,7 +46,7 @@ def _find(keys: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class EventLog:
-    """Events by user and time, filtered and freed of duplicates as `prepare` did it."""
+    """An event log holds events by user and time, filtered and freed of duplicates as `prepare` did it."""
 
     users: np.ndarray
     """The sorted 64-bit keys of their ids, so that a user whom training never saw has a history too."""

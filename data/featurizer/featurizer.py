@@ -41,7 +41,7 @@ class _Histories(NamedTuple):
 
 
 class Featurizer:
-    """Turns Arrow tables into requests. `tally` counts what it has seen, and how much of that was unknown."""
+    """A featurizer turns Arrow tables into requests. `tally` counts what it has seen, and how much was unknown."""
 
     def __init__(self, schema: Schema, catalogue: Catalogue, max_history: int, needs_user: bool) -> None:
         self.schema, self.tally = schema, Counter[str]()
@@ -66,7 +66,7 @@ class Featurizer:
 
     @property
     def reads_time(self) -> bool:
-        """Whether a request's time matters, where it has one."""
+        """Tell whether a request's time matters, where it has one."""
         return self._has_gaps or self.log is not None
 
     def list_columns(self, as_rows: bool) -> list[str]:

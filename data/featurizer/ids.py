@@ -28,7 +28,7 @@ def id_array(ids: Sequence[Any]) -> pa.Array:
 
 
 class IdLookup:
-    """Maps ids to their indices in a vocabulary."""
+    """A lookup maps ids to their indices in a vocabulary."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary

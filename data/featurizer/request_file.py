@@ -17,7 +17,7 @@ from .featurizer import HISTORY, USER_ID, Featurizer
 
 
 class RequestFile:
-    """A file with a row for each request or for each candidate. `open_for` chooses the columns to read."""
+    """A request file has a row for each request or for each candidate. `open_for` chooses the columns to read."""
 
     def __init__(self, location: str | Path, schema: Schema, options: RequestFormat) -> None:
         wanted = [HISTORY, CANDIDATES, *(f.column for f in schema.features), *(c.name for c in schema.columns)]
@@ -78,7 +78,7 @@ class RequestFile:
 
     @property
     def empty(self) -> pa.Table:
-        """A table of its columns that has no rows."""
+        """Return a table of its columns that has no rows."""
         return self._renamed(self.source.schema(list(self._columns.values())).empty_table())
 
     def __iter__(self) -> Iterator[pa.Table]:

@@ -29,7 +29,7 @@ _TEXT = "trim(time)"
 
 
 class Clock(NamedTuple):
-    """How to read one time column."""
+    """A clock says how to read one time column."""
 
     sql: str
     """Gives NULL for a time that is missing or unreadable."""

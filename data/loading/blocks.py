@@ -14,14 +14,16 @@ from .sampler import Sampler, Seen
 
 
 class Block(Protocol):
-    """Gives the requests of any range of its targets."""
+    """A block gives the requests of any range of its targets."""
 
-    def requests(self, start: int, stop: int) -> Requests: ...
+    def requests(self, start: int, stop: int) -> Requests:
+        """Return the requests of the targets from `start` up to `stop`."""
+        ...
 
 
 @dataclass(frozen=True)
 class EventOrder:
-    """Which training events are an epoch's targets, and how they share sequences."""
+    """An event order says which training events are an epoch's targets, and how they share sequences."""
 
     max_history: int
     shared: bool = False
@@ -60,7 +62,7 @@ class EventOrder:
 
 
 class EventBlock:
-    """Users' sequences. Each target is an event among freshly drawn negatives."""
+    """This block holds users' sequences. Each target is an event among freshly drawn negatives."""
 
     def __init__(self, table: pa.Table, order: EventOrder, sampler: Sampler, key: int) -> None:
         self._events = Jagged.from_arrow(table["items"])
@@ -94,7 +96,7 @@ class EventBlock:
 
 
 class RequestBlock:
-    """The first `count` stored requests of a block, in file order or shuffled by `key`."""
+    """This block gives the first `count` stored requests, in file order or shuffled by `key`."""
 
     def __init__(self, table: pa.Table, max_history: int, key: int | None = None, count: int | None = None) -> None:
         self._stored, self._max_history = RequestSet.from_arrow(table), max_history
@@ -107,7 +109,7 @@ class RequestBlock:
 
 @dataclass(frozen=True)
 class ResampledBlock:
-    """Stored requests, each with its first positive among another sampler's negatives."""
+    """This block gives stored requests, each with its first positive among another sampler's negatives."""
 
     block: RequestBlock
     sampler: Sampler

@@ -17,7 +17,7 @@ _SLOTS_PER_EVENT = 4
 
 
 class Strategy(IntEnum):
-    """How negatives are drawn."""
+    """A strategy says how negatives are drawn."""
 
     MIXER = 0
     """Ada-Ranker's distribution mixer. The others never look at the positive."""
@@ -33,7 +33,7 @@ _RECENT = 5
 
 
 class Draw(NamedTuple):
-    """The candidate sets of some targets."""
+    """A draw holds the candidate sets of some targets."""
 
     candidates: np.ndarray
     """[targets, 1 + negatives], the positive first."""
@@ -43,13 +43,14 @@ class Draw(NamedTuple):
 
     @property
     def labels(self) -> np.ndarray:
+        """Return [targets, candidates] labels, in which each target's first candidate is the positive."""
         labels = np.zeros(self.candidates.shape, np.int8)
         labels[:, 0] = 1
         return labels
 
 
 class Seen:
-    """Users' sequences, with a hash set of each for constant-time exclusion."""
+    """This holds users' sequences, with a hash set of each for constant-time exclusion."""
 
     def __init__(self, sequences: Jagged) -> None:
         self.items = np.array(sequences.values, np.int32)
@@ -59,7 +60,7 @@ class Seen:
 
 @dataclass(frozen=True)
 class Sampler:
-    """Draws the negatives of events."""
+    """A sampler draws the negatives of events."""
 
     pools: Pools
     negatives: int

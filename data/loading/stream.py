@@ -21,7 +21,7 @@ S = TypeVar("S")
 
 
 class Stream:
-    """One rank's part of every global batch. A batch is a pure function of the seed and the step."""
+    """A stream gives one rank's part of every global batch. A batch is a pure function of the seed and the step."""
 
     def __init__(
         self,
@@ -51,7 +51,10 @@ class Stream:
         return self._plan(epoch).batch_size(step)
 
     def requests(self, step: int) -> Requests:
-        """Steps count on across epochs. A rank with no targets gets no requests, and still takes the step."""
+        """Return this rank's requests of a step. Steps count on across epochs.
+
+        A rank with no targets gets no requests, and still takes the step.
+        """
         epoch, step = divmod(step, self.steps_per_epoch)
         plan = self._plan(epoch)
         pieces = list(plan.pieces(step, self._rank, self._ranks)) or [

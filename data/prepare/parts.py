@@ -14,7 +14,7 @@ from ..transforms import LIST_FILE
 
 
 class BlockWriter:
-    """Writes one row group a block, in files of a bounded number of blocks."""
+    """This writer stores one row group a block, in files of a bounded number of blocks."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

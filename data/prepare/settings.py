@@ -11,7 +11,7 @@ from ..settings import MAX_NEGATIVES, Bytes, TextFormat
 
 
 class PrepareSettings(TextFormat):
-    """How to read, split and describe the input."""
+    """These settings say how to read, split and describe the input."""
 
     items: str | None = None
     """A file with a row per item: its categories and other attributes."""

@@ -19,7 +19,7 @@ _STD = 0.05
 
 
 class Table(NamedTuple):
-    """One embedding table, and how its weights start."""
+    """This describes one embedding table, and how its weights start."""
 
     name: str
     rows: int
@@ -29,12 +29,12 @@ class Table(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        """Float32 weights, and one Adagrad accumulator a row."""
+        """Count the bytes of its float32 weights and of one Adagrad accumulator a row."""
         return 4 * self.rows * (self.dim + 1)
 
 
 class FieldLayout(BaseModel, frozen=True):
-    """The tables of one field, and how an id's rows in them become its vector."""
+    """A layout gives the tables of one field, and how an id's rows in them become its vector."""
 
     name: str
     ids: int
@@ -50,7 +50,7 @@ class FieldLayout(BaseModel, frozen=True):
 
     @property
     def tables(self) -> list[Table]:
-        """One for each part of the partition, then the table of own rows if there is one."""
+        """List a table for each part of the partition, then the table of own rows if there is one."""
         sizes = self.partition.sizes
         names = {1: [""], 2: ["__quotient", "__remainder"]}.get(len(sizes), [f"__part{i}" for i in range(len(sizes))])
         dim = self.dim // len(sizes) if self.combine == "concat" else self.dim
@@ -71,17 +71,19 @@ class FieldLayout(BaseModel, frozen=True):
 
     @property
     def parameters(self) -> int:
+        """Count the weights of its tables and of any projection."""
         projection = len(self.partition.sizes) * self.dim**2 if self.combine == "features" else 0
         return projection + sum(table.rows * table.dim for table in self.tables)
 
     @property
     def compression(self) -> float:
+        """Return how many times more parameters a full table would have."""
         return max(self.ids, 1) * self.dim / self.parameters
 
 
 @dataclass(frozen=True)
 class Demand:
-    """What a field asks of its tables."""
+    """A demand says what a field asks of its tables."""
 
     name: str
     ids: int

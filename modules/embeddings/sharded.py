@@ -118,7 +118,7 @@ class ShardedTables:
         self._model.fused_optimizer.zero_grad()
 
     def step(self) -> None:
-        """The backward pass has already updated the rows."""
+        """Do nothing, since the backward pass has already updated the rows."""
 
     def state(self) -> dict[str, Tensor]:
         return self._state

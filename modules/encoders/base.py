@@ -12,7 +12,7 @@ from ..settings import ModelSettings
 
 
 class History(NamedTuple):
-    """A batch of S histories, each padded on the right to L events."""
+    """This is a batch of S histories, each padded on the right to L events."""
 
     vectors: Tensor
     """The events' vectors are [S, L, D], oldest first. Positions from a sequence's length on hold arbitrary vectors."""

@@ -18,6 +18,7 @@ from .parser import options_of, training_settings
 
 
 def demo(command: Namespace) -> None:
+    """Run the whole pipeline on a synthetic log, and print the results."""
     from ..demo import ITEMS, USERS, demo
 
     print(f"A synthetic log of {USERS:,} users and {ITEMS:,} items, trained on 2 ranks.", flush=True)
@@ -29,6 +30,7 @@ def demo(command: Namespace) -> None:
 
 
 def prepare(command: Namespace) -> None:
+    """Prepare a log or a wide table, and print its report."""
     from ...data.dataset import DataManifest
     from ...data.prepare.prepare import prepare
     from ..runs.capacity import plan
@@ -47,6 +49,7 @@ def _left_of(command: Namespace) -> float:
 
 
 def features(command: Namespace) -> None:
+    """Search for features or apply a list of them, and print them."""
     from ..features import apply_features, find_features
 
     if command.list:
@@ -57,6 +60,7 @@ def features(command: Namespace) -> None:
 
 
 def train(command: Namespace) -> None:
+    """Train or resume a run, and print its best checkpoints."""
     from ..train import train
 
     metrics = train(
@@ -74,6 +78,7 @@ def train(command: Namespace) -> None:
 
 
 def tune(command: Namespace) -> None:
+    """Work on a study, and print its outcome."""
     from ..tuning.outcome import LeftToAnother
     from ..tuning.tune import tune
 
@@ -88,6 +93,7 @@ def tune(command: Namespace) -> None:
 
 
 def evaluate(command: Namespace) -> None:
+    """Evaluate a run, and print its metrics."""
     from ..evaluation.evaluate import evaluate
     from ..runs.run import run_folder
 
@@ -101,12 +107,14 @@ def evaluate(command: Namespace) -> None:
 
 
 def export(command: Namespace) -> None:
+    """Export a run's best model."""
     from ..serving.export import export
 
     print(f"Exported {export(command.run, command.out, command.onnx)}")
 
 
 def rank(command: Namespace) -> None:
+    """Rank a file of requests, and print the fallbacks that they took."""
     from ..rank import rank
 
     options = options_of(RequestFormat, command)
@@ -120,12 +128,14 @@ def rank(command: Namespace) -> None:
 
 
 def plan(command: Namespace) -> None:
+    """Print the memory that a run would need."""
     from ..runs.capacity import plan
 
     display.plan(plan(command.data, options_of(Cluster, command), training_settings(command)))
 
 
 def submit(command: Namespace) -> None:
+    """Queue a command on SLURM, or in a dry run print its job scripts."""
     from .submit import submit
 
     path = command.profile or os.environ.get("QUORANK_PROFILE")
@@ -140,6 +150,7 @@ def submit(command: Namespace) -> None:
 
 
 def status(command: Namespace) -> None:
+    """Print where a run stands, as text or JSON."""
     from ..runs.status import status
 
     result = status(command.run)
@@ -150,6 +161,7 @@ def status(command: Namespace) -> None:
 
 
 def selftest(command: Namespace) -> int:
+    """Check this machine, print each result, and return the exit status."""
     from ..selftest import selftest
 
     checks = selftest(command.devices, command.folder)

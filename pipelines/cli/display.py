@@ -40,6 +40,7 @@ def _dropped(report: Report) -> str:
 
 
 def data_report(report: Report, folder: Path, sizes: Plan) -> None:
+    """Print what `prepare` made of a log, and the memory that its tables will need."""
     from ..runs.capacity import size_text
 
     qr, full = (size_text(footprint.device_bytes) for footprint in (sizes.configured, sizes.full))
@@ -63,6 +64,7 @@ def data_report(report: Report, folder: Path, sizes: Plan) -> None:
 
 
 def table_report(report: Report, folder: Path, schema: Schema) -> None:
+    """Print what `prepare` made of a wide table, with each column's role."""
     sizes = {feature.name: f"{feature.size - 1:,}" for feature in schema.features}
     uses = {schema.time: "time, of the event", schema.group: "group"}
     _table(
@@ -84,6 +86,7 @@ def table_report(report: Report, folder: Path, schema: Schema) -> None:
 
 
 def features(found: FeatureList, folder: Path) -> None:
+    """Print the features with their validation gains."""
     _table(
         ["feature", "validation gain"], [[f.name, "" if f.gain is None else f"{f.gain:+.4f}"] for f in found.features]
     )
@@ -91,6 +94,7 @@ def features(found: FeatureList, folder: Path) -> None:
 
 
 def training_summary(metrics: Mapping[str, Any]) -> None:
+    """Print each stage's best checkpoint, and say so if the adapter did not help."""
     for stage in ("base", "adapter"):
         if (best := metrics.get(stage)) and best["checkpoint"]:
             score = "".join(
@@ -102,6 +106,7 @@ def training_summary(metrics: Mapping[str, Any]) -> None:
 
 
 def evaluation(result: Evaluation) -> None:
+    """Print each system's metrics, and the adapter's gain."""
     shown = {
         name: metrics for name, metrics in result.systems.items() if name != GAIN and not name.endswith(NO_HISTORY)
     }
@@ -113,6 +118,7 @@ def evaluation(result: Evaluation) -> None:
 
 
 def study(result: Outcome, folder: Path) -> None:
+    """Print a study's trials, chosen settings and scores."""
     counts = ", ".join(f"{count} {state}" for state, count in result.trials.items())
     chosen = {name: f"{value:.3g}" if isinstance(value, float) else value for name, value in result.chosen.items()}
     before = "" if result.defaults is None else f"; the base model with its defaults had {result.defaults:.4f}"
@@ -126,6 +132,7 @@ def study(result: Outcome, folder: Path) -> None:
 
 
 def plan(result: Plan) -> None:
+    """Print the sizes of the tables, as configured and without QR, and whether they fit."""
     from ..runs.capacity import size_text
 
     for title, footprint in (("As configured", result.configured), ("Without QR", result.full)):
@@ -142,6 +149,7 @@ def plan(result: Plan) -> None:
 
 
 def status(result: Status) -> None:
+    """Print a run's state, progress and jobs."""
     facts: dict[str, object] = {"state": result.state}
     if result.stage:
         limit = f" of at most {result.max_steps:,}" if result.max_steps else ""

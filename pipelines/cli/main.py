@@ -30,6 +30,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    """Run the command line of this process, and exit with its status."""
     # Every rank would repeat DDP's advice on its own options, which is not for our users.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")

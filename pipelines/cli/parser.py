@@ -54,6 +54,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
 
 
 def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
+    """Build the parser of `quorank`. Also return each command's own parser, by name."""
     parser = _Parser(prog="quorank", description="Ranking models on sharded quotient-remainder embeddings.")
     parser.add_argument("--version", action="version", version=version("quorank"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -137,6 +138,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argum
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """Parse a command line, and refuse the flags that its command does not take."""
     arguments, inner = list(arguments), []
     if arguments[:1] == ["submit"] and "--" in arguments:
         arguments, inner = arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 :]
@@ -166,11 +168,13 @@ def _pairs(words: list[str]) -> dict[str, str]:
 
 
 def training_settings(command: argparse.Namespace) -> Settings:
+    """Load the settings of a command's --config file, with its flags on top."""
     flags = {name: value for name, value in vars(command).items() if name.split(".")[0] in Settings.model_fields}
     flags.pop("data")
     return load_settings(command.config, flags | command.other_settings)
 
 
 def options_of(model: type[M], command: argparse.Namespace, defaults: Mapping[str, Any] | None = None) -> M:
+    """Check the flags that are fields of `model`, and return them as one, on top of any `defaults`."""
     given = {name: value for name, value in vars(command).items() if name in model.model_fields}
     return checked(model, {**(defaults or {}), **given}, flags=True)

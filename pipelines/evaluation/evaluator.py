@@ -23,7 +23,7 @@ ALL: Slice = ("", "all")
 
 
 class Metrics(Protocol):
-    """A family of metrics, which gathers batches on each rank."""
+    """This is a family of metrics, which gathers batches on each rank."""
 
     def update(self, scores: Mapping[str, Tensor], batch: Batch, slices: Mapping[str, np.ndarray]) -> None:
         """Add a batch. `scores` is by system, and `slices` gives each request's label in each kind of slice."""
@@ -39,7 +39,10 @@ class Metrics(Protocol):
 
 
 class RequestMeans:
-    """Means over requests. It keeps counts, sums and sums of squares, so its memory does not grow with them."""
+    """These metrics are means over requests.
+
+    Only counts, sums and sums of squares are kept, so memory does not grow with the requests.
+    """
 
     def __init__(self) -> None:
         self._systems: list[str] = []
@@ -83,7 +86,7 @@ class RequestMeans:
 
 
 class RowMetrics:
-    """Metrics over all candidates together, whose scores it keeps. A request's rows count as one draw."""
+    """These metrics cover all candidates together, and so keep their scores. A request's rows count as one draw."""
 
     def __init__(self, loss: str) -> None:
         self._loss, self._systems = loss, list[str]()
@@ -121,7 +124,10 @@ class RowMetrics:
 
 
 class Evaluator:
-    """Gathers the metrics that suit a schema. A system named `adapted` after one named `base` adds their `gain`."""
+    """An evaluator gathers the metrics that suit a schema.
+
+    A system named `adapted` after one named `base` adds their `gain`.
+    """
 
     def __init__(self, schema: Schema) -> None:
         loss = schema.objective.loss

@@ -16,6 +16,7 @@ _COLOURS = {POPULARITY: "#8a8f98", BASE: "#2166ac", ADAPTED: "#d6604d", GAIN: "#
 
 
 def render_report(name: str, result: Evaluation, history: Sequence[Mapping[str, Any]]) -> str:
+    """Render an evaluation and the run's learning curves as one HTML page."""
     metrics = list(next(iter(result.systems.values())))
     overall = [[system, *(str(values[metric]) for metric in metrics)] for system, values in result.systems.items()]
     of_log = POPULARITY in result.systems

@@ -9,17 +9,20 @@ Z95 = 1.959964
 
 
 def title_of(metric: str) -> str:
+    """Spell a metric's name for people to read."""
     return metric.replace("_", " ") if "_" in metric or "@" in metric else metric.upper()
 
 
 class Estimate(BaseModel):
+    """An estimate is a metric's value with its margin of error."""
+
     mean: float
     margin: float | None
     """Half the width of a 95% interval over requests, by the normal approximation. A lone request has none."""
 
     @property
     def is_positive(self) -> bool:
-        """Its whole interval is."""
+        """Tell whether its whole interval is above zero."""
         return self.margin is not None and self.mean > self.margin
 
     def __str__(self) -> str:
@@ -27,12 +30,16 @@ class Estimate(BaseModel):
 
 
 class Scores(BaseModel):
+    """This holds every system's metrics on one set of requests."""
+
     requests: int
     systems: dict[str, dict[str, Estimate]]
     """By system, then metric. `gain` is adapted minus base, paired by request."""
 
 
 class Evaluation(Scores):
+    """An evaluation holds the scores on a split or file: overall, by slice and by sampler."""
+
     on: str
     """The split or file."""
     skipped: int

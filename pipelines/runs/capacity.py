@@ -23,6 +23,8 @@ _EXPORTED_BYTES_PER_ITEM = 44
 
 
 class TablePlan(NamedTuple):
+    """A table plan gives one table's shape, placement and memory."""
+
     table: str
     rows: int
     width: int
@@ -34,6 +36,7 @@ class TablePlan(NamedTuple):
 def table_plans(
     layouts: Sequence[FieldLayout], settings: EmbeddingSettings, ranks: int, can_shard: bool
 ) -> list[TablePlan]:
+    """Place every table on `ranks` ranks, and estimate its memory on the fullest device."""
     sharded, plans = sharded_tables(layouts, settings, ranks, can_shard), []
     for table in (table for layout in layouts for table in layout.tables):
         placement = sharding_type(table, ranks) if table in sharded else "replicated"
@@ -45,6 +48,8 @@ def table_plans(
 
 
 class Footprint(NamedTuple):
+    """A footprint adds up the memory and storage that one choice of tables needs."""
+
     tables: list[TablePlan]
     device_bytes: int
     host_bytes: int
@@ -55,6 +60,8 @@ class Footprint(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """A plan compares the footprint of the configured tables with that of full ones."""
+
     ranks: int
     configured: Footprint
     full: Footprint
@@ -94,4 +101,5 @@ def _footprint(layouts: Sequence[FieldLayout], settings: EmbeddingSettings, clus
 
 
 def size_text(size: float) -> str:
+    """Spell a number of bytes in a binary unit, such as MiB."""
     return ByteSize(size).human_readable(separator=" ")

@@ -37,6 +37,7 @@ _METADATA_CLASSES = {
 
 
 def all_finite(state: State) -> bool:
+    """Tell whether all the values that this rank holds are finite."""
     return all(bool(torch.isfinite(part.sum())) for tensor in state.values() for _, part in held_rows(tensor))
 
 
@@ -137,7 +138,7 @@ def load(path: Path, state: State, world: World | None = None, any_rows: bool = 
 
 
 def read_state(path: Path) -> State:
-    """Every tensor of a checkpoint, whole, in this process."""
+    """Read every tensor of a checkpoint, whole, into this process."""
     stored = cast(dict[str, dcp.TensorStorageMetadata], _Reader(path).read_metadata().state_dict_metadata)
     state = {
         migrate_weight_name(name): torch.empty(meta.size, dtype=meta.properties.dtype) for name, meta in stored.items()
@@ -147,6 +148,8 @@ def read_state(path: Path) -> State:
 
 
 class Checkpoints:
+    """This class writes a run's checkpoints in the background, and finds the one to resume from."""
+
     def __init__(self, folder: Path, world: World, keep: int) -> None:
         self._folder, self._world, self._keep = folder, world, keep
         # The background thread's collectives must not interleave with training's.
@@ -176,10 +179,12 @@ class Checkpoints:
         self._pending = cast(Future[Any], dcp.async_save(state, storage_writer=writer, process_group=self._group))
 
     def raise_if_failed(self) -> None:
+        """Raise the error of a background write that has failed, without waiting for one that is still running."""
         if self._pending is not None and self._pending.done():
             self.wait()
 
     def wait(self) -> None:
+        """Wait for the background write, if there is one, and raise `TrainingFailed` if it fails."""
         pending, self._pending = self._pending, None
         try:
             if pending is not None:

@@ -13,16 +13,20 @@ _NAME = re.compile(r"(base|adapter)-(\d+)")
 
 
 def headline(metrics: Mapping[str, float]) -> float:
-    """The first metric is the one that training stops by. More is better."""
+    """Return the first metric, which is the one that training stops by. More is better."""
     return next(iter(metrics.values()))
 
 
 def checkpoint_name(stage: Stage, step: int) -> str:
+    """Name the checkpoint of a stage's step."""
     return f"{stage}-{step:09d}"
 
 
 class StageProgress(BaseModel):
-    """With the weights and optimizer state, this is all that a resumed stage needs: the rest follows from `step`."""
+    """This records how far one stage has come.
+
+    With the weights and optimizer state, it is all that a resumed stage needs: the rest follows from `step`.
+    """
 
     step: int = 0
     steps_per_epoch: int = 0
@@ -46,6 +50,7 @@ class StageProgress(BaseModel):
 
     @property
     def decays(self) -> int:
+        """Count the decays of the learning rate up to the current step."""
         return sum(step <= self.step for step in self.decayed_at)
 
     def record(self, metrics: dict[str, float], settings: StageSettings, last: bool = False) -> None:
@@ -65,35 +70,42 @@ class StageProgress(BaseModel):
 
 
 class Progress(BaseModel):
+    """This records how far a run has come, stage by stage."""
+
     stages: dict[Stage, StageProgress] = {}
     """Those begun, in order."""
 
     @property
     def total_steps(self) -> int:
+        """Count the steps of all stages together."""
         return sum(stage.step for stage in self.stages.values())
 
     def finished(self, *stages: Stage) -> bool:
+        """Tell whether all of the given stages have finished."""
         return all(stage in self.stages and self.stages[stage].finished for stage in stages)
 
     def members(self) -> dict[Stage, list[str]]:
-        """Each stage's model: its best checkpoint, or those of its ensemble."""
+        """Name the checkpoints of each stage's model: its best one, or those of its ensemble."""
         return {
             stage: [checkpoint_name(stage, step) for step in self.stages[stage].ensemble] or [best]
             for stage, best in self.best_checkpoints().items()
         }
 
     def needed_checkpoints(self) -> set[str]:
+        """Name the checkpoints that must be kept: the bests, the snapshots and the members of ensembles."""
         names = set(self.best_checkpoints().values())
         for name, stage in self.stages.items():
             names.update(checkpoint_name(name, step) for step in [*stage.snapshots, *stage.ensemble])
         return names
 
     def best_checkpoints(self) -> dict[Stage, str]:
-        """The last one is the run's model."""
+        """Name each stage's best checkpoint. The last one is the run's model."""
         return {name: checkpoint_name(name, s.best_step) for name, s in self.stages.items() if s.best_step is not None}
 
 
 class CheckpointManifest(Manifest):
+    """This manifest marks a checkpoint as whole, and records the run's progress at that step."""
+
     FILE = "checkpoint.json"
     DESCRIBES = "a whole checkpoint"
     VERSION = 2
@@ -103,12 +115,13 @@ class CheckpointManifest(Manifest):
 
 
 def list_checkpoints(folder: Path) -> list[str]:
-    """Oldest first."""
+    """List the names of the checkpoints in a folder, oldest first."""
     matches = [match for path in folder.glob("*") if (match := _NAME.fullmatch(path.name))]
     return [match[0] for match in sorted(matches, key=lambda match: (match[1] != "base", int(match[2])))]
 
 
 def latest_progress(folder: Path) -> Progress:
+    """Read the progress of the newest checkpoint that has a readable manifest. With none, nothing has begun."""
     for name in reversed(list_checkpoints(folder)):
         try:
             return CheckpointManifest.read(folder / name).progress

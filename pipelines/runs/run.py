@@ -30,13 +30,15 @@ _MOST_CANDIDATES_A_STEP = 1 << 21
 
 
 class Replay(BaseModel):
-    """A stage's schedule as validation found it, for a refit that has nothing to validate on."""
+    """A replay is a stage's schedule as validation found it, for a refit that has nothing to validate on."""
 
     epochs: float
     decays: list[float]
 
 
 class RunManifest(Manifest):
+    """This manifest records a run's data, its tables and what it started from."""
+
     FILE = "run.json"
     DESCRIBES = "a run (make one with `quorank train`)"
     VERSION = 3
@@ -59,7 +61,7 @@ class RunManifest(Manifest):
 
 
 def run_folder(path: str | Path) -> Path:
-    """A finished study stands for its best run."""
+    """Resolve the folder of a run. A finished study stands for its best run."""
     folder = Path(path).resolve()
     if not (folder / STUDY_FILE).exists():
         return folder
@@ -69,23 +71,30 @@ def run_folder(path: str | Path) -> Path:
 
 
 def validated_folder(path: str | Path) -> Path:
-    """The same, except that a study stands for its winning trial, which has not trained on the validation split."""
+    """Resolve the folder of a run that has not trained on the validation split.
+
+    It is `run_folder`, except that a study stands for its winning trial.
+    """
     folder = run_folder(path)
     return (folder != Path(path).resolve() and Run.open(folder).manifest.refit) or folder
 
 
 def study_of(run: Path) -> Path | None:
+    """Return the folder of the study that a run lies in, if there is one."""
     return next((folder for folder in run.parents[:3] if (folder / STUDY_FILE).exists()), None)
 
 
 @dataclass(frozen=True)
 class Run:
+    """A run is a training folder with its manifest and settings."""
+
     folder: Path
     manifest: RunManifest
     settings: Settings
 
     @classmethod
     def open(cls, folder: str | Path) -> "Run":
+        """Open a run, or the best run of a finished study."""
         folder = run_folder(folder)
         manifest = RunManifest.read(folder)
         if manifest.study and (study := study_of(folder)):
@@ -96,7 +105,7 @@ class Run:
         return cls(folder, manifest, load_settings(folder / "config.yaml"))
 
     def write(self) -> None:
-        """Only the holder of the lock may call this."""
+        """Write the run's manifest and settings. Only the holder of the lock may call this."""
         for draft in self.checkpoints.glob(".*.tmp"):
             shutil.rmtree(draft, ignore_errors=True)
         if not list_checkpoints(self.checkpoints):
@@ -114,10 +123,12 @@ class Run:
 
     @property
     def checkpoints(self) -> Path:
+        """Return the folder of its checkpoints."""
         return self.folder / "checkpoints"
 
     @cached_property
     def data(self) -> Dataset:
+        """Open its prepared data, and refuse data that has changed since the run was planned."""
         data = Dataset(self.manifest.data)
         if data.manifest.fingerprint != self.manifest.fingerprint:
             raise QuorankError(
@@ -127,7 +138,7 @@ class Run:
 
     @cached_property
     def spec(self) -> ModelSpec:
-        """The shape of its base model, whose schema has only the features that it reads."""
+        """Return the shape of its base model, whose schema has only the features that it reads."""
         schema, layouts, settings = self.data.schema, self.manifest.layouts, self.settings
         used = {layout.name for layout in layouts}
         features = [f for f in schema.features if f.name in used or f.transform or f.kind == "id"]
@@ -165,9 +176,11 @@ class Run:
         return 3e-3 * scale if dense == "auto" else dense, 0.05 * scale if tables == "auto" else tables
 
     def progress(self) -> Progress:
+        """Read its progress from the latest checkpoint."""
         return latest_progress(self.checkpoints)
 
     def stages(self, only: Stage | None) -> list[Stage]:
+        """List the stages to train: all of them, or `only` that one if the run is ready for it."""
         if only and only not in self.settings.stages:
             raise QuorankError(f"--stage {only}: with these settings the only stage is {self.settings.stages[0]}")
         if only == "adapter" and "base" in self.settings.stages and not self.progress().finished("base"):
@@ -175,12 +188,14 @@ class Run:
         return [stage for stage in self.settings.stages if only in (None, stage)]
 
     def best_checkpoint(self) -> Path:
+        """Return the checkpoint of the run's model, and refuse a run that has none yet."""
         names = list(self.progress().best_checkpoints().values())
         if not names:
             raise QuorankError(f"{self.folder} has no validated checkpoint yet; let `quorank train` go on")
         return self.checkpoints / names[-1]
 
     def metrics(self, progress: Progress) -> dict[str, Any]:
+        """Summarise `progress` as the content of `metrics.json`."""
         best = progress.best_checkpoints()
         return {
             "finished": progress.finished(*self.settings.stages),
@@ -198,4 +213,5 @@ class Run:
         }
 
     def write_metrics(self, progress: Progress, **overrides: Any) -> None:
+        """Write `metrics.json`, with `overrides` on top."""
         write_text(self.folder / "metrics.json", json.dumps(self.metrics(progress) | overrides, indent=1) + "\n")

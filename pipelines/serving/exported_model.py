@@ -37,7 +37,7 @@ def _load_model(path: Path, spec: ModelSpec, device: torch.device) -> Model:
 
 
 class ExportedModel:
-    """What `Ranker` and `TableRanker` share. All that training never saw gets a trained fallback."""
+    """This is what `Ranker` and `TableRanker` share. All that training never saw gets a trained fallback."""
 
     def __init__(self, folder: Path, device: torch.device) -> None:
         self.manifest = manifest = ExportManifest.read(folder)
@@ -59,5 +59,5 @@ class ExportedModel:
 
     @property
     def tally(self) -> Counter[str]:
-        """Counts of what has been scored, and of the fallbacks that it took."""
+        """Return the counts of what has been scored, and of the fallbacks that it took."""
         return self.featurizer.tally

@@ -11,7 +11,7 @@ WEIGHTS = "model.safetensors"
 
 
 class ExportManifest(Manifest):
-    """Describes an exported model and its files."""
+    """This manifest describes an exported model and its files."""
 
     FILE = "model.json"
     DESCRIBES = "an exported model (make one with `quorank export`)"

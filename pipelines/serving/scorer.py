@@ -44,7 +44,7 @@ def requests_per_batch(spec: ModelSpec, device: torch.device, candidates: int) -
 
 
 class Scorer:
-    """Scores by the mean of one model or of an ensemble's, with no dropout, sampling or gradients."""
+    """A scorer scores by the mean of one model or of an ensemble's, with no dropout, sampling or gradients."""
 
     def __init__(
         self, models: Sequence[Model], collator: Collator, device: torch.device, cache_items: bool = False

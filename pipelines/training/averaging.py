@@ -15,7 +15,10 @@ from ..settings import Stage
 
 
 def load_mean(model: Model, checkpoints: Sequence[Path], world: World) -> None:
-    """Each rank averages what it holds, in host memory. A weight that never moved stays the same bit for bit."""
+    """Load the mean of several checkpoints' weights into the model.
+
+    Each rank averages what it holds, in host memory. A weight that never moved stays the same bit for bit.
+    """
     state = model.named_state()
     held = [part.detach() for tensor in state.values() for _, part in held_rows(tensor)]
     means = []
@@ -30,7 +33,10 @@ def load_mean(model: Model, checkpoints: Sequence[Path], world: World) -> None:
 
 
 def combine_snapshots(model: Model, stage: Stage, progress: StageProgress, run: Run, world: World) -> None:
-    """The combination counts as one more step, and is kept only if it validates better than any single snapshot."""
+    """End a stage by combining its snapshots into a mean of weights or an ensemble.
+
+    The combination counts as one more step, and is kept only if it validates better than any single snapshot.
+    """
     steps, weights = sorted(progress.snapshots), run.settings.of(stage).average == "weights"
     names = [checkpoint_name(stage, step) for step in steps]
     progress.step, progress.finished = progress.step + 1, True

@@ -22,6 +22,8 @@ from ..settings import Stage
 
 @dataclass
 class Step:
+    """A step holds this rank's batch, and the number of requests that all ranks have together."""
+
     batch: Batch
     global_size: int
     fallbacks: int
@@ -32,6 +34,8 @@ class Step:
 
 
 class Feed:
+    """A feed makes this rank's batches for one stage."""
+
     def __init__(self, run: Run, world: World, stage: Stage, causal: bool) -> None:
         settings, data = run.settings, run.data
         self._world, self._data, self._seed = world, settings.data, key_of(settings.seed, stage)
@@ -50,6 +54,7 @@ class Feed:
         self.steps_per_epoch = self._stream.steps_per_epoch
 
     def make(self, step: int) -> Step:
+        """Make the batch of one step, in host memory."""
         requests = self._stream.requests(step)
         dropout = IdDropout(
             key_of(self._seed, "hide", step), self._data.hide_rare, self._data.hide_history, self._shown
@@ -66,6 +71,7 @@ class Feed:
         return step
 
     def steps(self, start: int, stop: int) -> Generator[Step, None, None]:
+        """Yield the steps from `start` up to `stop`, made ahead of their use and moved to the device."""
         asked = time.perf_counter()
         made = map(self._to_device, prefetch(self.make, range(start, stop), self._data.workers))
         for step, following in pairwise(chain(made, [None])):

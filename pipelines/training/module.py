@@ -19,6 +19,8 @@ _MOST_STEPS_UNVALIDATED = 10_000
 
 
 class StageModule(pl.LightningModule):
+    """This Lightning module trains one stage: the dense weights by Adam, and the tables by their own update."""
+
     def __init__(self, model: Model, stage: Stage, run: Run, progress: StageProgress, world: World) -> None:
         super().__init__()
         self.model, self.progress, self.world = model, progress, world
@@ -41,22 +43,25 @@ class StageModule(pl.LightningModule):
             self._adam.state[parameter] = {"step": parameter.new_zeros(()), **moments}
 
     def training_state(self) -> State:
+        """Return the model's state together with the optimizer's, by the names that a checkpoint stores."""
         adam = {f"adam.{n}.{key}": t for n, p in self._trained.items() for key, t in self._adam.state[p].items()}
         return self.model.named_state() | adam
 
     @property
     def learning_rate(self) -> float:
+        """Return the current learning rate of the dense layers."""
         return self._adam.param_groups[0]["lr"]
 
     @property
     def validation_interval(self) -> int:
+        """Return the number of steps between validations."""
         return self.stage_settings.validate_every_steps or min(self.progress.steps_per_epoch, _MOST_STEPS_UNVALIDATED)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self._adam
 
     def transfer_batch_to_device(self, batch: Step, device: torch.device, dataloader_idx: int) -> Step:
-        """The feed has moved it, a step ahead."""
+        """Leave the batch as it is, since the feed has moved it a step ahead."""
         return batch
 
     def on_train_batch_start(self, batch: Step, batch_idx: int) -> None:

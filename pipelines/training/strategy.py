@@ -59,7 +59,7 @@ class TorchRecStrategy(DDPStrategy):
         internals.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
 
     def model_to_device(self) -> None:
-        """The model was built on its device."""
+        """Do nothing, since the model was built on its device."""
 
     def configure_ddp(self) -> None:
         if self._world.ranks > 1:

@@ -14,11 +14,12 @@ _FEW_NUMERIC = 12
 
 
 def buckets(sample: Sample) -> list[Transform]:
+    """Propose each numeric column at every granularity."""
     return [Transform(column=name, buckets=n) for name in sample.schema.named("numeric") for n in _GRANULARITIES]
 
 
 def atoms(sample: Sample, found: Iterable[Transform]) -> list[Transform]:
-    """What crosses are made of. Numbers are cut coarsely, since a cross multiplies their values."""
+    """List the parts that crosses are made of. Numbers are cut coarsely, since a cross multiplies their values."""
     schema = sample.schema
     coarse = (4, 8) if len(schema.named("numeric")) <= _FEW_NUMERIC else (4,)
     features = []
@@ -33,7 +34,7 @@ def atoms(sample: Sample, found: Iterable[Transform]) -> list[Transform]:
 
 
 def crosses(parents: Iterable[Transform], parts: list[Transform]) -> list[Transform]:
-    """Each parent with one more part. A cross lists its parts in one order, so that it has one name."""
+    """Extend each parent by one more part. A cross lists its parts in one order, so that it has one name."""
     place, children = {part.name: number for number, part in enumerate(parts)}, set()
     sources = [part.source for part in parts]
     for parent in parents:
@@ -52,7 +53,7 @@ def _windows(sample: Sample) -> list[float]:
 
 
 def statistics(sample: Sample, recent_rates: bool) -> Iterator[list[Transform]]:
-    """First those of keys alone, then for each key those of the other columns."""
+    """Yield groups of candidate statistics: first those of keys alone, then for each key those of the other columns."""
     schema, windows = sample.schema, _windows(sample)
     keys = schema.named("categorical")
 

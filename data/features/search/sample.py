@@ -13,6 +13,8 @@ from .linear import FOLDS, Coded
 
 
 class Sample:
+    """A sample holds the rows that a search works on, with their labels and folds, and codes features on them."""
+
     def __init__(self, data: Dataset, most_rows: int, seed: int) -> None:
         self.schema, store, rng = data.schema, ColumnStore(data.folder), np.random.default_rng(seed)
         split, request = store.read("split"), store.read("request")
@@ -46,7 +48,7 @@ class Sample:
         return self._kept[feature.name]
 
     def coded(self, feature: Transform, rows: int) -> Coded:
-        """Of the first `rows`."""
+        """Number a feature's values in the first `rows` rows."""
         if not feature.cross:
             return Coded(*numbered(self._transformer(rows).keys(feature)))
         first, *others = map(self.keep, feature.cross)

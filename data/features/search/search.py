@@ -25,6 +25,8 @@ _FIRST_L2 = 4.0
 
 
 class Search:
+    """A search adds features to a linear model one by one, while they improve its held-out loss."""
+
     def __init__(self, sample: Sample, spent: Callable[[], float]) -> None:
         """`spent` gives the share of the budget that is gone. At 1 the search ends with what it has."""
         self._sample, self._spent, objective = sample, spent, sample.schema.objective
@@ -139,6 +141,7 @@ class Search:
         return math.prod(self._sample.keep(part).size for part in cross.cross)
 
     def run(self, kinds: Collection[str]) -> FeatureList:
+        """Search for features of the given kinds, and return those that are worth keeping."""
         if "buckets" in kinds:
             # There are few of these, so chance has little to choose from.
             while self._select(candidates.buckets(self._sample), sigmas=1.0, until=0.3) and self._spent() < 0.3:

@@ -22,7 +22,7 @@ from ...vocabulary import UNKNOWN, Vocabulary
 
 @dataclass(frozen=True)
 class Attribute:
-    """A column that the user asked for as a feature, or left to us."""
+    """An attribute is a column that the user asked for as a feature, or left to us."""
 
     scope: Scope
     column: str
@@ -42,7 +42,7 @@ class Attribute:
 
     @property
     def name(self) -> str:
-        """The feature's name, which is safe as that of a file, a module and a setting."""
+        """Return the feature's name, which is safe as that of a file, a module and a setting."""
         suffix = "_gap" if self.column == GAP else re.sub(r"[\W_]+", "_", self.column.lower()).strip("_")
         return f"{PREFIXES[self.scope]}_{suffix}"
 
@@ -61,7 +61,7 @@ def _infer_kind(column: str, values: Cells, separator: str) -> str:
 
 @dataclass(frozen=True)
 class FeatureFitter:
-    """Fits features to training rows, and adds them to a catalogue."""
+    """A fitter fits features to training rows, and adds them to a catalogue."""
 
     catalogue: Catalogue
     separator: str
@@ -119,7 +119,7 @@ def by_index(values: Cells, indices: np.ndarray, size: int) -> Cells:
 
 @dataclass(frozen=True)
 class AttributeFile:
-    """A row for each item, or for each user. Prepared data keeps a copy, for a later --append."""
+    """This file has a row for each item, or for each user. Prepared data keeps a copy, for a later --append."""
 
     label: str
     features: list[Attribute]

@@ -35,13 +35,15 @@ _FIXED = (
 
 
 class RowSource(Protocol):
-    """Rows with the columns user, item and time, and perhaps more."""
+    """A row source gives rows with the columns user, item and time, and perhaps more."""
 
     source: Source
     columns: dict[str, str]
     """The user's name for each of ours."""
 
-    def rename(self, batch: pa.RecordBatch, dropped: Counter[str]) -> pa.RecordBatch: ...
+    def rename(self, batch: pa.RecordBatch, dropped: Counter[str]) -> pa.RecordBatch:
+        """Give a batch's columns our names, and count in `dropped` any rows that are left out."""
+        ...
 
 
 def stream(rows: RowSource, dropped: Counter[str]) -> Iterator[tuple[int, pa.RecordBatch]]:
@@ -53,7 +55,7 @@ def stream(rows: RowSource, dropped: Counter[str]) -> Iterator[tuple[int, pa.Rec
 
 
 class Events:
-    """The log, as rows with the columns user, item and time."""
+    """This source reads the log as rows with the columns user, item and time."""
 
     def __init__(self, location: str | Path, settings: PrepareSettings) -> None:
         self.source = Source(location, [settings.user, settings.item, settings.time], settings)
@@ -79,7 +81,7 @@ class Events:
 
 
 class Impressions:
-    """Logged requests, as one row a candidate with the further columns label, source and group."""
+    """This source reads logged requests as one row a candidate, with the further columns label, source and group."""
 
     def __init__(self, location: str, settings: PrepareSettings) -> None:
         self._separator, self._as_lists, self._rows = settings.list_separator, settings.group is None, 0
@@ -132,7 +134,7 @@ class Impressions:
 
 
 class Inputs:
-    """All the files and options of one preparation."""
+    """This holds all the files and options of one preparation."""
 
     def __init__(self, log: str | Path | None, settings: PrepareSettings) -> None:
         self.earlier = Dataset(settings.append) if settings.append else None
@@ -171,7 +173,7 @@ class Inputs:
 
     @property
     def options(self) -> dict[str, Any]:
-        """What a later --append starts from. Locations are left out: they may hold credentials."""
+        """Return the options that a later --append starts from. Locations are left out: they may hold credentials."""
         options = self.settings.model_dump(mode="json", exclude=_NEVER_INHERITED | {"validation_from", "test_from"})
         return options | {"split": "time"} if self.settings.validation_from else options
 

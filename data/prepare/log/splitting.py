@@ -60,7 +60,7 @@ def whole_users(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.Tab
 
 @dataclass
 class Splitter:
-    """Adds the column `split` to blocks, and tallies what it sees."""
+    """A splitter adds the column `split` to blocks, and tallies what it sees."""
 
     item_counts: np.ndarray
     user_counts: np.ndarray

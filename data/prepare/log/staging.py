@@ -46,7 +46,7 @@ def parquet_view(db: duckdb.DuckDBPyConnection, name: str, path: Path) -> None:
 
 
 class Staging:
-    """The rows of the earlier data and of the new files, inside DuckDB."""
+    """Staging holds the rows of the earlier data and of the new files, inside DuckDB."""
 
     def __init__(self, db: duckdb.DuckDBPyConnection, earlier: Dataset | None) -> None:
         self._db = db

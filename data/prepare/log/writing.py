@@ -41,7 +41,7 @@ class _Users:
 
 
 class SplitWriter:
-    """Writes blocks of the clean log as blocks of every split."""
+    """This writer stores blocks of the clean log as blocks of every split."""
 
     def __init__(self, folder: Path, sampler: Sampler, seed: int, logged: bool) -> None:
         self.blocks, self._sampler, self._seed, self._logged = BlockWriter(folder), sampler, seed, logged

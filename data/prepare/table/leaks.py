@@ -9,7 +9,10 @@ _SUSPECT = 0.95
 
 
 def leak_note(name: str, indices: np.ndarray, labels: np.ndarray, training: np.ndarray) -> list[str]:
-    """Half of a sample of training rows gives each value's mean label, and the other half judges it."""
+    """Return a warning if a column alone predicts the label suspiciously well.
+
+    Half of a sample of training rows gives each value's mean label, and the other half judges it.
+    """
     rows = np.flatnonzero(training)
     rows = np.random.default_rng(0).choice(rows, min(len(rows), _SAMPLE), replace=False)
     fit, judged, size = rows[::2], rows[1::2], int(indices.max()) + 1

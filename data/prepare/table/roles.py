@@ -18,7 +18,7 @@ _DATE = (
 
 
 def infer_role(name: str, cells: Cells, typed: bool, separator: str) -> Role:
-    """In a `typed` file, text stays text even if it is all digits."""
+    """Infer a column's role. In a `typed` file, text stays text even if it is all digits."""
     cell = cells.type.value_type if is_list(cells) else cells.type
     opaque = pa.types.is_nested(cell) or isinstance(cell, pa.BaseExtensionType) or "binary" in str(cell)
     if opaque or cells.null_count == len(cells) or (is_list(cells) and pa.types.is_floating(cell)):

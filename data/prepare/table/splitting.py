@@ -15,7 +15,10 @@ _HELD_OUT = 0.1
 
 
 def split_rows(store: ColumnStore, schema: Schema, settings: PrepareSettings, fold: int = 0) -> np.ndarray:
-    """Fold k validates on the k-th share before the usual one. By time, the rows after it are not used."""
+    """Assign each row to a split.
+
+    Fold k validates on the k-th share before the usual one. By time, the rows after it are not used.
+    """
     if fold == FINAL:
         return np.where((usual := store.read("split")) == VALIDATION, TRAIN, usual)
     request = store.read("request")

@@ -19,7 +19,10 @@ from .meter import Meter
 
 
 class Supervisor(pl.Callback):
-    """Every interval counts the stage's own steps, so a resumed run validates exactly where a straight one does."""
+    """This callback validates, logs, saves and stops a stage.
+
+    Every interval counts the stage's own steps, so a resumed run validates exactly where a straight one does.
+    """
 
     def __init__(
         self,
@@ -105,6 +108,7 @@ class Supervisor(pl.Callback):
         return {f"validation/{name}": value for name, value in metrics.items()}
 
     def save(self) -> None:
+        """Start writing a checkpoint of the current step, and fail if its state is not finite."""
         started = time.monotonic()
         state, name = self._module.training_state(), checkpoint_name(self._module.stage, self._stage.step)
         self._require(all_finite(state), "a weight")
