@@ -104,11 +104,11 @@ class _Suite:
 
     def collectives(self) -> tuple[bool, str]:
         rank, ranks = self.world.rank, self.world.ranks
-        places = torch.arange(ranks, device=self.world.device)
-        total, received = places + rank, torch.empty_like(places)
+        indices = torch.arange(ranks, device=self.world.device)
+        total, received = indices + rank, torch.empty_like(indices)
         dist.all_reduce(total)
-        dist.all_to_all_single(received, places + ranks * rank)
-        passed = torch.equal(total, ranks * places + places.sum()) and torch.equal(received, rank + ranks * places)
+        dist.all_to_all_single(received, indices + ranks * rank)
+        passed = torch.equal(total, ranks * indices + indices.sum()) and torch.equal(received, rank + ranks * indices)
         hosts = len(set(self.world.gather(socket.gethostname())))
         return passed, f"all-reduce and all-to-all over {dist.get_backend()}; ranks: {ranks}, hosts: {hosts}"
 
@@ -137,7 +137,9 @@ class _Suite:
         gap, where = max((float((tensor - other[name]).abs().max()), name) for name, tensor in self.trained.items())
         tolerance = cpu_tolerance if self.world.device.type == "cpu" else 1e-3
         detail = f"the largest difference after {_STEPS} steps is {gap:.1e}, of {tolerance:g} allowed"
-        return gap <= tolerance, detail + f", in {where}" * (gap > tolerance)
+        if gap > tolerance:
+            detail += f", in {where}"
+        return gap <= tolerance, detail
 
     def placements(self) -> tuple[bool, str]:
         self.trained = self._train("sharded")

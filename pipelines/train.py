@@ -52,7 +52,8 @@ def train(
                 if first:
                     run.write()
                     run.write_metrics(progress)
-                    print(f"{out} is already finished" + f" with its {stage} stage" * bool(stage), file=sys.stderr)
+                    which = f" with its {stage} stage" if stage else ""
+                    print(f"{out} is already finished{which}", file=sys.stderr)
                 return run.metrics(progress)
             if first:
                 _set_up(run)

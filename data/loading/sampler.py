@@ -150,12 +150,12 @@ def _draw(
             else:
                 at = starts[chosen[turn]] + below(bits, starts[chosen[turn] + 1] - starts[chosen[turn]])
                 item = alias[at] if popular and (bits & np.uint64(0xFFFFFF)) * 2.0**-24 >= accept[at] else items[at]
-            place = _probe(taken, 0, len(taken), item)
-            fresh = item > 0 and taken[place] != item
+            position = _probe(taken, 0, len(taken), item)
+            fresh = item > 0 and taken[position] != item
             if fresh and last > first:
                 fresh = slots[_probe(slots, _SLOTS_PER_EVENT * first, _SLOTS_PER_EVENT * (last - first), item)] != item
             if fresh:
-                candidates[target, filled] = taken[place] = item
+                candidates[target, filled] = taken[position] = item
                 filled, failures, tick = filled + 1, 0, tick + 1
                 turn = below(mix(stream, tick), count)
                 continue

@@ -97,9 +97,10 @@ def training_summary(metrics: Mapping[str, Any]) -> None:
     """Print each stage's best checkpoint, and say so if the adapter did not help."""
     for stage in ("base", "adapter"):
         if (best := metrics.get(stage)) and best["checkpoint"]:
-            score = "".join(
-                f", validation {title_of(n)} {value:.4f}" for n, value in list(best["validation"].items())[:1]
-            )
+            score = ""
+            if best["validation"]:
+                metric, value = next(iter(best["validation"].items()))
+                score = f", validation {title_of(metric)} {value:.4f}"
             print(f"Best {stage}: {best['checkpoint']}{score}")
     if "adapter" in metrics and not metrics["adapter_helped"]:
         print("The adapter did not beat the base model on validation, so the run keeps the identity adapter.")
@@ -110,10 +111,12 @@ def evaluation(result: Evaluation) -> None:
     shown = {
         name: metrics for name, metrics in result.systems.items() if name != GAIN and not name.endswith(NO_HISTORY)
     }
-    print(f"{result.requests:,} requests ({result.on})" + f", {result.skipped:,} left out" * bool(result.skipped))
+    skipped = f", {result.skipped:,} left out" if result.skipped else ""
+    print(f"{result.requests:,} requests ({result.on}){skipped}")
     rows = [[name, *(f"{estimate.mean:.4f}" for estimate in metrics.values())] for name, metrics in shown.items()]
     _table(["model", *map(title_of, next(iter(shown.values())))], rows)
-    for metric, gain in list(result.systems.get(GAIN, {}).items())[:1]:
+    if gains := result.systems.get(GAIN):
+        metric, gain = next(iter(gains.items()))
         print(f"The adapter's gain in {title_of(metric)}: {gain} (95%, paired)")
 
 

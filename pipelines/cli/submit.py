@@ -96,7 +96,7 @@ def _submit_training(command: Namespace, arguments: list[str], resources: Resour
     if second := resources.for_adapter():
         steps = [(second if stage == "adapter" else resources, [*arguments, "--stage", stage]) for stage in left]
     else:
-        steps = [(resources, arguments)] * bool(left)
+        steps = [(resources, arguments)] if left else []
     for used, _ in steps:
         if (accelerator := run.settings.trainer.accelerator) == ("cpu" if used.gpus_per_node else "cuda"):
             raise QuorankError(

@@ -47,12 +47,12 @@ def _verdict(result: Evaluation) -> str:
 
 
 def _intervals(axes: Axes, slices: Mapping[str, Scores], systems: Sequence[str], title: str) -> None:
-    for place, system in enumerate(systems):
+    for index, system in enumerate(systems):
         estimates = [scores.systems[system]["gauc"] for scores in slices.values()]
-        x = np.arange(len(slices)) + 0.12 * (place - (len(systems) - 1) / 2)
+        x = np.arange(len(slices)) + 0.12 * (index - (len(systems) - 1) / 2)
         means, margins = [e.mean for e in estimates], [e.margin or 0 for e in estimates]
         axes.errorbar(x, means, margins, fmt="o", capsize=3, color=_COLOURS[system], label=system)
-    axes.set_xticks(range(len(slices)), list(slices), rotation=45 * (len(slices) > 6))
+    axes.set_xticks(range(len(slices)), list(slices), rotation=45 if len(slices) > 6 else 0)
     axes.set(title=title, xlim=(-0.5, len(slices) - 0.5))
     axes.grid(axis="y", alpha=0.3)
 

@@ -105,7 +105,7 @@ class Run:
         return cls(folder, manifest, load_settings(folder / "config.yaml"))
 
     def write(self) -> None:
-        """Write the run's manifest and settings. Only the holder of the lock may call this."""
+        """Write the run's manifest, settings and row assignments. Only the holder of the lock may call this."""
         for draft in self.checkpoints.glob(".*.tmp"):
             shutil.rmtree(draft, ignore_errors=True)
         if not list_checkpoints(self.checkpoints):

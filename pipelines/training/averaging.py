@@ -49,8 +49,7 @@ def combine_snapshots(model: Model, stage: Stage, progress: StageProgress, run: 
             progress.best, progress.ensemble = metrics, [] if weights else steps
             progress.best_step = progress.step if weights else progress.best_step or steps[-1]
         score = f" validates at {headline(metrics):.4f}, and" if metrics else ""
-        world.say(
-            f"The {'mean' if weights else 'ensemble'} of {len(steps)} snapshots{score} is {'not ' * (not kept)}kept"
-        )
+        verdict = "kept" if kept else "not kept"
+        world.say(f"The {'mean' if weights else 'ensemble'} of {len(steps)} snapshots{score} is {verdict}")
         progress.combined = kept
     progress.snapshots = {}

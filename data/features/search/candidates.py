@@ -35,10 +35,10 @@ def atoms(sample: Sample, found: Iterable[Transform]) -> list[Transform]:
 
 def crosses(parents: Iterable[Transform], parts: list[Transform]) -> list[Transform]:
     """Extend each parent by one more part. A cross lists its parts in one order, so that it has one name."""
-    place, children = {part.name: number for number, part in enumerate(parts)}, set()
+    number_of, children = {part.name: number for number, part in enumerate(parts)}, set()
     sources = [part.source for part in parts]
     for parent in parents:
-        numbers = [place[leaf.name] for leaf in parent.leaves()]
+        numbers = [number_of[leaf.name] for leaf in parent.leaves()]
         used = {sources[number] for number in numbers}
         children |= {tuple(sorted([*numbers, new])) for new in range(len(parts)) if sources[new] not in used}
     return [Transform(cross=tuple(parts[number] for number in child)) for child in sorted(children)]
@@ -62,10 +62,11 @@ def statistics(sample: Sample, recent_rates: bool) -> Iterator[list[Transform]]:
 
     times = sample.column(str(schema.time))
     # A model ranks without labels for a while, and a rate over all of the past hardly notices.
-    spans = [*windows * recent_rates, float(f"{2 * (times[sample.training - 1] - times[0]) or 1:.1g}")]
+    whole_past = float(f"{2 * (times[sample.training - 1] - times[0]) or 1:.1g}")
+    spans = [*windows, whole_past] if recent_rates else [whole_past]
     rates = [Transform(statistic="rate", by=by, window=w, buckets=COLUMN_BUCKETS) for by in keys for w in spans]
     simple = [feature for by in keys for feature in each_window("count", by) + each_window("since_last", by)]
-    yield simple + rates * (not schema.groups_span_time)
+    yield simple if schema.groups_span_time else simple + rates
     # A key of many values, such as a user or a card, is the likeliest to have a past that matters.
     for by in sorted(keys, key=lambda name: -sample.keep(Transform(column=name)).size):
         yield [

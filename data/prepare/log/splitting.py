@@ -150,7 +150,7 @@ class Splitter:
         return block.take(np.delete(np.arange(len(block)), np.concatenate([merged, copies])))
 
     def _with_usable_requests(self, block: pa.Table) -> pa.Table:
-        """Also renumbers each request by the place of its first row in the clean log."""
+        """Drop requests that lack a positive or a negative, and number the rest by their first row in the clean log."""
         request = request_column(block)
         shown = np.flatnonzero(request != EVENT)
         sizes = run_lengths(request[shown])
@@ -168,8 +168,8 @@ class Splitter:
         request, sizes = request[kept], sizes[usable]
         shown = np.flatnonzero(request != EVENT)
         request[shown] = self.rows + np.repeat(shown[offsets_of(sizes)[:-1]], sizes)
-        place = block.column_names.index("request")
-        return block.take(kept).set_column(place, "request", pa.array(request, mask=request == EVENT))
+        index = block.column_names.index("request")
+        return block.take(kept).set_column(index, "request", pa.array(request, mask=request == EVENT))
 
 
 def _gaps(user: np.ndarray, time: np.ndarray, is_event: np.ndarray) -> np.ndarray:

@@ -34,8 +34,8 @@ def split_rows(store: ColumnStore, schema: Schema, settings: PrepareSettings, fo
         if ((units := units[request]) != own).any():
             raise QuorankError(f"a group holds several values of --split-by {settings.split_by}; leave one out")
     draws = uniforms(key_of(settings.seed, "split"), np.arange(units.max() + 1))
-    place, cuts = draws[units], np.quantile(draws, levels)
-    return np.array([TRAIN, VALIDATION, TRAIN, TEST], np.int8)[np.searchsorted(cuts, place, side="right")]
+    positions, cuts = draws[units], np.quantile(draws, levels)
+    return np.array([TRAIN, VALIDATION, TRAIN, TEST], np.int8)[np.searchsorted(cuts, positions, side="right")]
 
 
 def _by_time(
