@@ -41,9 +41,9 @@ def spread(values: Sequence[float], unit: str = "") -> str:
 def ratio(contest: str, ours: Sequence[float], theirs: Sequence[float], goal: float | None = None) -> Row:
     """Compare two rates, repeat by repeat."""
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-    rates = (number(statistics.median(side)) for side in (ours, theirs))
+    our_rate, their_rate = (number(statistics.median(side)) for side in (ours, theirs))
     verdict = "" if goal is None else judged(f"{goal:g}x", statistics.median(ratios) >= goal)
-    return Row(contest, *rates, spread(ratios, "x"), verdict)
+    return Row(contest, our_rate, their_rate, spread(ratios, "x"), verdict)
 
 
 def judged(goal: str, met: bool) -> str:

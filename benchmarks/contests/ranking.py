@@ -28,7 +28,7 @@ def _plainly(model: Plain, index: dict[int, int], rows: Rows) -> None:
         history = [index.get(item, 0) for item in row["history"][-_HISTORY:]]
         candidates = torch.tensor([[index.get(item, 0) for item in row["candidates"]]], device=device)
         scores = model(torch.tensor([history + [0] * (_HISTORY - len(history))], device=device), candidates)[0]
-        _ = scores.tolist(), [row["candidates"][place] for place in scores.argsort(descending=True).tolist()]
+        _ = scores.tolist(), [row["candidates"][position] for position in scores.argsort(descending=True).tolist()]
 
 
 @torch.inference_mode()
@@ -48,8 +48,8 @@ def contest(bench: Bench) -> Iterator[Row]:
     brief = {"base.max_steps": 150, "adapter.max_steps": 30, "validation.max_requests": 2000}
     assert train(bench.data().folder, folder / "run", bench.settings(brief), devices=1)["adapter_helped"]
     ranker = Ranker.load(export(folder / "run", folder / "model"), bench.device)
-    ids = [int(name) for name in ranker.collator.catalogue.vocabulary("item").ids.to_pylist()]
-    index, rng = {item: place + 1 for place, item in enumerate(ids)}, np.random.default_rng(0)
+    ids = [int(name) for name in ranker.scorer.collator.catalogue.vocabulary("item").ids.to_pylist()]
+    index, rng = {item: number + 1 for number, item in enumerate(ids)}, np.random.default_rng(0)
     histories = pq.read_table(requests)["history"].to_pylist()
     for width, count in ((20, 3000), (1000, 512)):
         rows = [{"history": h, "candidates": rng.choice(ids, width, False).tolist()} for h in histories[:count]]

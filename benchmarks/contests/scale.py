@@ -16,14 +16,15 @@ import torch
 from quorank.data.assignment import RowMap
 from quorank.data.batch import Batch
 from quorank.data.catalogue import Catalogue
-from quorank.data.collate import Collator
+from quorank.data.collate import Collator, Field
 from quorank.data.jagged import Jagged
 from quorank.data.requests import Requests
-from quorank.data.schema import ITEM, Field
+from quorank.data.schema import ITEM, Feature, LogFormat, Objective, Schema
 from quorank.data.synthetic import write_synthetic_log
 from quorank.modules.embeddings.layout import Demand, plan_layouts
 from quorank.modules.embeddings.tables import ReplicatedTables, Tables
-from quorank.modules.model import RankingModel, summed_loss
+from quorank.modules.model import Model
+from quorank.modules.spec import ModelSpec
 from quorank.pipelines.runtime.launch import launch
 from quorank.pipelines.runtime.world import World
 from quorank.pipelines.settings import Settings
@@ -33,9 +34,9 @@ from .bench import REPEATS, Bench, Row, command_line, judged, spread
 _LOADER = """
 import re, sys
 from pathlib import Path
-from quorank.pipelines.run import Run
+from quorank.pipelines.runs.run import Run
 from quorank.pipelines.training.feed import Feed
-from quorank.pipelines.world import joined
+from quorank.pipelines.runtime.world import joined
 from quorank.slurm.environment import Place
 
 run = Run.open(sys.argv[1])
@@ -97,10 +98,13 @@ def step_seconds(world: World, ids: int) -> list[float]:
     """Whole training steps but for the loader, on 2,048 targets a rank. Ids are Zipfian, and scattered."""
     settings, rng, sequences, length = Settings(), np.random.default_rng(world.rank), 41, 50
     (layout,) = plan_layouts([Demand(ITEM, ids, frequent=ids // 100)], settings.model.dim, settings.embedding)
-    fields = [Field(name=ITEM, owner="item", kind="id", size=ids)]
+    features = [Feature(name=ITEM, scope="item", kind="id", size=ids)]
+    schema = Schema(features=features, objectives=[Objective(label="label", loss="listwise")], log=LogFormat())
+    spec = ModelSpec(schema, [layout], settings.model, settings.table, max_history=length)
     assignment = np.zeros((ids, 2), np.int32)
     row_map = RowMap(assignment, layout.partition, {table.name: table.rows for table in layout.tables})
-    collator, targets = Collator(Catalogue(Path(), fields), {ITEM: row_map}), np.arange(sequences * length)
+    collator = Collator(Catalogue(Path(), features), [Field(ITEM, features, (), row_map)], spec.has_candidate_rows)
+    targets = np.arange(sequences * length)
 
     def batch() -> Batch:
         popularity = np.power(ids, rng.random((len(targets), 21))).astype(np.int64) - 1
@@ -120,16 +124,17 @@ def step_seconds(world: World, ids: int) -> list[float]:
 
         tables = Tables(ReplicatedTables({}), ShardedTables(layout.tables, 0, world.device, world.ranks, 1e-6))
     tables.set_learning_rate(0.05)
-    model = RankingModel(settings.model, length, {ITEM: fields[0]}, [layout], tables).to(world.device)
+    model = Model(spec, tables).to(world.device)
     optimizer, times = torch.optim.AdamW(model.network.parameters(), fused=True), []
     for _ in range(REPEATS + 1):
         batches, start = [batch() for _ in range(10)], time.perf_counter()
         for one in batches:
             optimizer.zero_grad()
-            (loss := summed_loss(model(one), one, "softmax")).backward()
+            model.summed_loss(one).backward()
             optimizer.step()
             tables.step()
-        loss.item()
+        if world.device.type == "cuda":
+            torch.cuda.synchronize(world.device)
         times.append((time.perf_counter() - start) / len(batches))
     return times[1:]
 

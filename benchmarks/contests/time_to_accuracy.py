@@ -62,9 +62,9 @@ def _write_inputs(bench: Bench, log: str, folder: Path) -> None:
     ids = np.array(["", *np.array(vocabulary.ids)[np.argsort(vocabulary.indices)]])
     rows = pq.read_table(data.folder / "train").to_pylist()
     events = [
-        {"user_id": row["user"], "item_id": item, "position": place}
+        {"user_id": row["user"], "item_id": item, "position": position}
         for row in rows
-        for place, item in enumerate(ids[row["items"]].tolist())
+        for position, item in enumerate(ids[row["items"]].tolist())
     ]
     validation = [
         {"history": ids[row["items"]].tolist(), "candidates": ids[candidates].tolist(), "labels": labels}

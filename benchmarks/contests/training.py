@@ -77,7 +77,7 @@ def _race(bench: Bench, stage: str, encoder: str, history: int, goal: int | None
     shape = {"model.encoder": encoder, "data.max_history": history}
     shared = stage == "base" and encoder != "srgnn"
     run = _trained(bench, log, shape | windows(stage, 30 if shared else 4))
-    label = f"{encoder}, history {history}" + f", {log}" * (log != LARGE)
+    label = f"{encoder}, history {history}" + ("" if log == LARGE else f", {log}")
     plain = _plain(bench, log, encoder, history, stage)
     yield ratio(f"stage {1 + (stage != 'base')}, {label}", speeds(run), plain, goal)
     if stage == "adapter":
