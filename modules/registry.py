@@ -15,6 +15,7 @@ ENCODERS_WITH_USER_ID = ("mf", "shan")
 INTERACTIONS = {
     "mlp_dot": "quorank.modules.interactions.mlp:MlpDot",
     "mlp": "quorank.modules.interactions.mlp:Mlp",
+    "dot": "quorank.modules.interactions.dot:Dot",
     "dsn": "quorank.modules.interactions.dsn:DeepSparseNetwork",
     "linear": "quorank.modules.interactions.linear:Linear",
 }
