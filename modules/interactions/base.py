@@ -9,7 +9,10 @@ from ..spec import ModelSpec
 
 
 class Interaction(nn.Module):
-    """Scores each candidate for its request's user. A score must not depend on the other candidates."""
+    """Scores each candidate for its request's user. A score must not depend on the other candidates.
+
+    It serves logs and wide tables, which `spec.schema.has_history` tells apart. On a table it must have a parameter.
+    """
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
@@ -21,7 +24,10 @@ class Interaction(nn.Module):
         return embedded.candidates
 
     def patch_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Name the shapes of the patches that the adapter is to make for each request."""
+        """Name the shapes of the patches that the adapter is to make for each request.
+
+        A patch starts at zero, and `forward` gives it its meaning, such as `weight * (1 + patch)` or `bias + patch`.
+        """
         return {}
 
     def forward(
@@ -29,8 +35,11 @@ class Interaction(nn.Module):
     ) -> Tensor:
         """Return [T, C] scores for [T, D] users, each of which is its history's encoding plus its context.
 
-        `patches` holds a [T, *shape] tensor for each of `patch_shapes`, or nothing if the adapter is off. Patches of
-        zeros must change no score.
+        On a wide table `users` is all zeros, and the adapter's FiLM has acted on `candidates`, though not on
+        `embedded.candidates`. Scores outside `embedded.batch.mask` are ignored, but must be finite.
+
+        `patches` holds a [T, *shape] tensor for each of `patch_shapes`, or nothing if the adapter is off or makes no
+        patches. Patches of zeros must change no score.
         """
         raise NotImplementedError
 
