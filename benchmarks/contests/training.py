@@ -92,7 +92,7 @@ def _evaluation(bench: Bench, folder: Path) -> list[float]:
     run = Run(folder, stored.manifest, stored.settings.model_copy(update={"validation": limit}))
     with joined(Place(), run.settings.trainer) as world:
         model = build_model(run, world)
-        add_adapter(model, run, world)
+        add_adapter(model, run)
         return bench.rates((lambda: validate([model], run, world), requests))[0]
 
 

@@ -72,7 +72,7 @@ def load_earlier_weights(model: Model, run: Run, world: World) -> None:
             rows.detach()[max(old_rows - first_row, 0) :] = shared_rows[name].to(rows.device)
 
 
-def add_adapter(model: Model, run: Run, world: World) -> None:
+def add_adapter(model: Model, run: Run) -> None:
     """Add the run's adapter with its initial weights."""
     torch.manual_seed(key_of(run.settings.seed, "adapter"))
     model.add_adapter(run.settings.adapter)
@@ -82,7 +82,7 @@ def loaded_model(run: Run, world: World, checkpoint: str) -> Model:
     """Build the model of one of a run's checkpoints, for scoring."""
     model = build_model(run, world)
     if checkpoint.startswith("adapter"):
-        add_adapter(model, run, world)
+        add_adapter(model, run)
     load(run.checkpoints / checkpoint, model.named_state(), world)
     return model.eval()
 

@@ -79,7 +79,7 @@ class _Schedule:
         if not resuming:
             self._begin(stage)
         if stage == "adapter":
-            add_adapter(model, run, world)
+            add_adapter(model, run)
         if run.settings.trainer.compile:
             model.compile_dense()
         progress, settings = self.progress.stages[stage], run.settings.of(stage)

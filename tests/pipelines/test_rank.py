@@ -44,7 +44,7 @@ def ranked(model, folder, rows, **options):
 def scores_in_evaluation(world, folder):
     run = Run.open(folder)
     model = build_model(run, world)
-    add_adapter(model, run, world)
+    add_adapter(model, run)
     load(run.best_checkpoint(), model.named_state(), world)
     scorer = scorer_of(run, world, [model])
     return torch.cat([scorer.score_batch(batch) for _, batch in batched(run, scorer, held_out(run, world, "test"))])
