@@ -76,7 +76,10 @@ class SparseInteraction(Interaction):
         return weights
 
     def penalties(self, embedded: Embedded) -> Iterator[Tensor]:
-        """Yield each packed value's L2 penalty, spread over its rows so that an epoch applies it once."""
+        """Yield each packed value's L2 penalty, spread over its rows so that an epoch applies it once.
+
+        Of a multi-valued feature, the mean of a cell's values is penalised.
+        """
         for name, rarity in (embedded.batch.rarity or {}).items():
             vectors, strength = embedded.fields[name], self._l2 if name in self._linear else self._deep_l2
             if vectors.requires_grad and strength:

@@ -144,6 +144,8 @@ def with_defaults(data: Dataset, given: Settings) -> Settings:
             raise QuorankError(
                 f"{name} does not apply to the interaction {interaction}; set model.interaction dsn or linear"
             )
+        if name in ("table.l2", "table.deep_l2") and schema.has_history:
+            raise QuorankError(f"{name} is for a wide table's features; on a log, data.hide_rare restrains rare ids")
         needed = name == "model.interaction" or (name in _OF_DENSE_INTERACTIONS and not sparse)
         if name.startswith(_OF_HISTORIES) and not (schema.has_history or needed):
             raise QuorankError(

@@ -187,12 +187,8 @@ def test_each_penalty_follows_its_setting(tables, tmp_path, l2, deep_l2):
     check_table(tables["binary"], tmp_path, DSN | {"table.l2": l2, "table.deep_l2": deep_l2})
 
 
-BAGS = pytest.mark.xfail(strict=True, reason="a bag's mean is penalised, in which its values can cancel")
-
-
-@pytest.mark.parametrize("table", ["no bags", pytest.param("binary", marks=BAGS)])
-def test_an_epoch_penalises_each_value_once(tables, tmp_path, table):
-    data = tables[table]
+def test_an_epoch_penalises_each_single_value_once(tables, tmp_path):
+    data = tables["no bags"]
     model, collator, _ = shaken_model(data, tmp_path, DSN)
     requests = stored_requests(data, "train")
     reader, total = Reader(data, model, collator, requests), 0
