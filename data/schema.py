@@ -93,6 +93,10 @@ class Objective(BaseModel, frozen=True):
         return math.log(self.mean / (1 - self.mean)) if self.loss == "binary" else self.mean
 
 
+TEXT_OPTIONS = {"columns", "no_header", "separator", "encoding", "quoting"}
+"""The fields that `LogFormat` shares with `TextFormat`."""
+
+
 class LogFormat(BaseModel, frozen=True):
     """This records how the log that gave the histories was read, so that a later log is read in the same way."""
 
@@ -101,8 +105,16 @@ class LogFormat(BaseModel, frozen=True):
     latest: float | None = None
     """The latest time, whose size tells seconds from milliseconds."""
     reading: str | None = None
-    """How times that were text were spelled."""
+    """How the log's times were spelled, if they were text."""
+    request_reading: str | None = None
+    """The same for the times of the logged requests."""
     where: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
+    """This and the following fields are the options with which `prepare` read text files."""
+    no_header: bool = False
+    separator: str | None = None
+    encoding: str = "utf-8"
+    quoting: Literal["auto", "on", "off"] = "auto"
 
 
 class Column(BaseModel, frozen=True):
@@ -160,6 +172,14 @@ class Schema(BaseModel):
             if column.name == name:
                 return column
         raise QuorankError(f"the table has no column {name!r}{suggestion(name, [c.name for c in self.columns])}")
+
+    def respell_times(self, time_format: str) -> None:
+        """Expect text times in another format than the one that `prepare` found."""
+        if self.log is not None:
+            self.log = self.log.model_copy(update={"reading": time_format, "request_reading": time_format})
+        self.columns = [
+            c.model_copy(update={"reading": time_format}) if c.name == self.time else c for c in self.columns
+        ]
 
     def named(self, *roles: Role) -> list[str]:
         """List the names of the columns that have one of these roles."""

@@ -89,3 +89,5 @@ class RequestFormat(TextFormat):
     """Events in the columns given to `prepare`. A request's history is its user's strictly earlier ones."""
     group: str | None = None
     """The column that tells the requests of a file of impressions apart. By default the one given to `prepare`."""
+    time_format: str | None = None
+    """A strptime format such as %d/%m/%Y, for dates that are not spelled as they were for `prepare`."""

@@ -1,6 +1,6 @@
 """An exported model, for ranking lists of candidates inside one process."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -62,6 +62,10 @@ class Ranker(ExportedModel):
             raise QuorankError("history and candidates must be lists of ids, not text")
         if (history is None) == (featurizer.log is None):
             raise QuorankError("give a history, or else load the ranker with a log and give None")
+        if history is None and (event_features or history_time is not None):
+            raise QuorankError(
+                "the ranker's log gives the events' times and features; leave out history_time and event_features"
+            )
         given = {"request": context or {}, "event": event_features or {}, "candidate": candidate_features or {}}
         for scope, values in given.items():
             if name := next((name for name in values if name not in columns[scope]), None):
@@ -78,8 +82,12 @@ class Ranker(ExportedModel):
         if simple := featurizer.one(request):
             scores = self.scorer.score(simple, adapter)
         else:
-            request[str(featurizer.schema.time)] = time
-            lists = {HISTORY_TIME: history_time} if history_time is not None else {}
+            request[str(featurizer.schema.time)] = _scalar(time)
+            lists: dict[str, Sequence[Any]] = {}
+            if history is not None and not request[HISTORY]:
+                lists = dict.fromkeys((HISTORY_TIME, *(f"history_{column}" for column in columns["event"])), ())
+            if history_time is not None:
+                lists[HISTORY_TIME] = history_time
             lists |= {f"history_{name}": values for name, values in given["event"].items()}
             lists |= {f"candidate_{name}": values for name, values in given["candidate"].items()}
             scores = self.scorer.score_all(featurizer.lists(_one_row(request, lists)), adapter).astype(np.float32)
@@ -106,6 +114,9 @@ class Ranker(ExportedModel):
 
 
 def _one_row(request: Mapping[str, Any], lists: Mapping[str, Sequence[Any]]) -> pa.Table:
+    for name, values in lists.items():
+        if isinstance(values, str | bytes) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
+            raise QuorankError(f"{name} must be a list with a value for each item, not {values!r}")
     try:
         columns = {
             name: pa.array([value]) for name, value in request.items() if name not in (HISTORY, CANDIDATES, USER_ID)
@@ -127,8 +138,18 @@ def _best_first(scores: np.ndarray) -> np.ndarray:
 
 def _plain(values: Any) -> list[Any]:
     """Return Python values, from a list, or an array or tensor of any library."""
+    if isinstance(values, np.ndarray) and values.dtype.kind == "M":
+        # Finer units would become plain integers.
+        return values.astype("datetime64[us]").tolist()
     if hasattr(values, "tolist"):
         return values.tolist()
     if set(map(type, values := list(values))) <= {int, str}:
         return values
-    return [value.item() if isinstance(value, Tensor | np.generic) else value for value in values]
+    return [_scalar(value) for value in values]
+
+
+def _scalar(value: Any) -> Any:
+    """Return a Python value for a scalar of any library."""
+    if isinstance(value, np.datetime64):
+        return value.astype("datetime64[us]").item()
+    return value.item() if isinstance(value, Tensor | np.generic) else value

@@ -37,4 +37,4 @@ class TableRanker(ExportedModel):
         scores = torch.from_numpy(self.scorer.score_all(requests, adapter, *share))
         scores = world.total(scores) if world else scores
         result[order] = (scores.sigmoid() if self.featurizer.schema.objective.loss == "binary" else scores).numpy()
-        return result
+        return result[self.featurizer.first_rows(table)]

@@ -7,22 +7,41 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..errors import QuorankError
 from ..hashing import combined, numbered
-from ..io.cells import Cells, is_list
-from ..jagged import Jagged
-from .columns import keys_of
+from ..io.cells import Cells, is_list, numbers_of, split_cells
+from ..jagged import Jagged, list_lengths
+from ..schema import PREFIXES, Feature
+from .columns import MISSING, keys_of
 
 
 def cell_keys(cells: Cells, name: str) -> np.ndarray:
-    """Hash each cell, which may hold a list, to 64 bits."""
-    if is_list(cells):
-        cells = pc.binary_join(cells.cast(pa.list_(pa.string())), "\x1f")
-    return keys_of(cells, name, exact=True)
+    """Hash each cell, which may hold a list, to 64 bits. The missing values of a list do not count."""
+    if not is_list(cells):
+        return keys_of(cells, name, exact=True)
+    inner = keys_of(pc.list_flatten(cells), name, exact=True)
+    lists = Jagged.from_lengths(inner, list_lengths(cells)).keep(inner != MISSING)
+    keys, rows = np.full(len(cells), MISSING), lists.row_of_value
+    places = np.arange(len(rows)) - lists.offsets[rows]
+    np.add.at(keys, rows, combined(lists.values, places.astype(np.uint64)))
+    return keys
 
 
-def duplicate_events(pairs: np.ndarray, times: np.ndarray, features: Iterable[Cells]) -> np.ndarray:
+def value_keys(feature: Feature, cells: Cells) -> np.ndarray:
+    """Hash each cell of a feature by its value, so that the numbers `31` and `31.00` have one key."""
+    what = f"{PREFIXES[feature.scope]} column {feature.column!r}"
+    if pa.types.is_nested(cells.type.value_type if is_list(cells) else cells.type):
+        raise QuorankError(f"{what} has type {cells.type}; a feature holds text, numbers or lists of them")
+    if feature.kind == "numeric":
+        # Adding zero turns -0.0 into 0.0.
+        numbers = numbers_of(cells, what) + 0.0
+        return np.where(np.isnan(numbers), MISSING, ~numbers.view(np.uint64))
+    return cell_keys(split_cells(cells, feature.separator, what) if feature.kind == "multi" else cells, feature.column)
+
+
+def duplicate_events(pairs: np.ndarray, times: np.ndarray, features: Iterable[tuple[Feature, Cells]]) -> np.ndarray:
     """Mark each event that has the time, the features and the 64-bit key of user and item of an earlier one."""
-    columns = [pairs, times.view(np.uint64), *(cell_keys(cells, "an event feature") for cells in features)]
+    columns = [pairs, times.view(np.uint64), *(value_keys(feature, cells) for feature, cells in features)]
     numbers = numbered(reduce(combined, columns))[0]
     return np.diff(np.maximum.accumulate(numbers), prepend=-1) == 0
 

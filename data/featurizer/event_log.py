@@ -1,6 +1,8 @@
 """A log of events that gives requests their histories."""
 
 from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -17,16 +19,19 @@ from ..io.filters import RowFilter
 from ..io.source import Source
 from ..io.times import parse_times, same_units
 from ..jagged import Jagged
-from ..schema import GAP, ITEM, USER, LogFormat, Schema
+from ..schema import GAP, ITEM, TEXT_OPTIONS, USER, LogFormat, Schema
 from ..settings import TextFormat
 
 ENOUGH_TO_JUDGE = 50
 """So many ids, none of them known, are a mistake and not chance."""
+_OTHER_TIMES = 1_000_000
+"""About so many times of other users help to judge how a log spells its times."""
 
 
-def read_times(cells: Cells, what: str, known: LogFormat) -> tuple[Cells, LogFormat]:
+def read_times(cells: Cells, what: str, known: LogFormat, of_requests: bool = False) -> tuple[Cells, LogFormat]:
     """Read times as `prepare` did, and refuse those in other units. Also return all that is now known of them."""
-    times, clock = parse_times(cells, what, usual=known.reading)
+    own, other = (known.request_reading, known.reading) if of_requests else (known.reading, known.request_reading)
+    times, clock = parse_times(cells, what, usual=own or other, firm=True)
     if times.null_count == len(times):
         return times, known
     latest = float(abs(np.asarray(times.drop_null()).max()))
@@ -34,6 +39,24 @@ def read_times(cells: Cells, what: str, known: LogFormat) -> tuple[Cells, LogFor
         expected = "dates" if known.dates else f"numbers like {known.latest:.0f}" if known.latest else "numbers"
         raise QuorankError(f"{what} gives times in other units than the model's log, which has {expected}")
     return times, known.model_copy(update={"dates": clock.dates, "latest": latest})
+
+
+def _open_log(location: str | Path, wanted: Sequence[str], known: LogFormat, given: TextFormat) -> Source:
+    """Open a log in the first way that finds the wanted columns: by the given options, or by those of `prepare`."""
+    stored = TextFormat(**known.model_dump(include=TEXT_OPTIONS))
+    # The given names of columns are those of the requests.
+    changes = given.model_dump(include=TEXT_OPTIONS - {"columns", "no_header"}, exclude_unset=True)
+    preferred = stored.model_copy(update=changes)
+    ways: list[tuple[TextFormat, tuple[()] | None]] = [(preferred, ()), (stored, ()), (given, ())]
+    if stored.columns or stored.no_header:
+        ways += [(preferred, None), (stored, None), (stored.model_copy(update={"separator": None}), None)]
+    for text, names in ways:
+        with suppress(QuorankError):
+            source = Source(location, wanted, text, names)
+            if all(map(source.has, wanted)):
+                return source
+    # Reading it will say what is wrong.
+    return Source(location, wanted, preferred, ())
 
 
 def _find(keys: np.ndarray, known: np.ndarray) -> np.ndarray:
@@ -64,14 +87,25 @@ class EventLog:
         if schema.log is None:
             raise QuorankError("--log is for a model with a history, and this one is of a wide table; leave it out")
         user, item, time = schema.feature(USER).column, schema.feature(ITEM).column, str(schema.time)
-        features = [feature.column for feature in schema.of("event") if feature.column != GAP]
-        source = Source(location, [user, item, time], text, ())
+        features = [feature for feature in schema.of("event") if feature.column != GAP]
+        columns = [feature.column for feature in features]
+        source = _open_log(location, [user, item, time], schema.log, text or TextFormat())
+        for field in source.schema([user, item]):
+            if pa.types.is_nested(field.type):
+                raise QuorankError(
+                    f"{source.location}: column {field.name!r} has type {field.type}; ids must be integers or text"
+                )
         row_filter = RowFilter(schema.log.where, source)
-        names, parts = [user, item, time, *features, *row_filter.columns], []
+        names, parts = [user, item, time, *columns, *row_filter.columns], []
+        other_times, room = [], _OTHER_TIMES
         for batch in source.batches(names):
             batch = row_filter(batch, Counter())
             if users is not None:
-                batch = batch.filter(pa.array(_find(keys_of(batch[user], user, exact=True), users) < len(users)))
+                kept = _find(keys_of(batch[user], user, exact=True), users) < len(users)
+                if room > 0:
+                    other_times.append(batch[time].filter(pa.array(~kept)))
+                    room -= len(other_times[-1])
+                batch = batch.filter(pa.array(kept))
             parts.append(batch)
         table = pa.Table.from_batches(parts, source.schema(names))
         if not len(table) and (users is None or len(users) >= ENOUGH_TO_JUDGE):
@@ -79,7 +113,9 @@ class EventLog:
                 f"{source.location} has no event of the requests' users; are their ids spelled the same?"
             )
 
-        times, log_format = read_times(table[time], f"{source.location}: column {time!r}", schema.log)
+        judged = pa.chunked_array([*table[time].chunks, *other_times], table[time].type)
+        times, log_format = read_times(judged, f"{source.location}: column {time!r}", schema.log)
+        times = times[: len(table)]
         user_keys, item_keys = (keys_of(table[name], name, exact=True) for name in (user, item))
         rows = np.flatnonzero((user_keys != MISSING) & (item_keys != MISSING) & np.asarray(times.is_valid()))
         times = np.asarray(times.fill_null(0))
@@ -89,9 +125,9 @@ class EventLog:
         )
         rows = rows[np.lexsort((exact[rows], user_keys[rows]))]
         pairs = combined(user_keys[rows], item_keys[rows])
-        rows = rows[~duplicate_events(pairs, times[rows], (table[name].take(rows) for name in features))]
+        rows = rows[~duplicate_events(pairs, times[rows], ((f, table[f.column].take(rows)) for f in features))]
         keys, lengths = np.unique(user_keys[rows], return_counts=True)
-        events = table.select(list(dict.fromkeys([item, *features]))).take(rows)
+        events = table.select(list(dict.fromkeys([item, *columns]))).take(rows)
         return cls(keys, Jagged.from_lengths(times[rows], np.append(lengths, 0)), events, log_format)
 
     def rows_of(self, users: Cells) -> np.ndarray:

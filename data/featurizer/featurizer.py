@@ -15,18 +15,21 @@ import pyarrow.compute as pc
 from ..catalogue import Catalogue
 from ..errors import QuorankError
 from ..features.columns import MISSING, read_labels, request_numbers
-from ..features.events import cell_keys, event_gaps, events_before, time_gaps
-from ..features.kinds import encode_features
+from ..features.events import cell_keys, event_gaps, events_before, time_gaps, value_keys
+from ..features.kinds import encode_features, kind_of
 from ..features.packed import PackedEncoder
 from ..hashing import combined
-from ..io.cells import CANDIDATES, LABELS, Cells, aligned, binary_labels, category_text, is_list
+from ..io.cells import CANDIDATES, LABELS, Cells, aligned, binary_labels, category_text, is_list, require_aligned
 from ..jagged import Jagged, list_lengths, offsets_of, ranges
 from ..requests import MAX_CANDIDATES, Requests, RequestSet, Values, take_values
 from ..schema import GAP, ITEM, USER, Feature, Schema, Scope
+from ..vocabulary import UNKNOWN
 from .event_log import ENOUGH_TO_JUDGE, EventLog, read_times
 from .ids import IdLookup
 
 HISTORY, HISTORY_TIME, USER_ID = "history", "history_time", "user_id"
+_Matches = dict[str, tuple[np.ndarray, np.ndarray]]
+"""By column, how many values each cell has, and how many of those the model knows."""
 
 
 class _Histories(NamedTuple):
@@ -69,14 +72,15 @@ class Featurizer:
         """Tell whether a request's time matters, where it has one."""
         return self._has_gaps or self.log is not None
 
-    def list_columns(self, as_rows: bool) -> list[str]:
-        """Name the columns of lists that requests must have."""
-        names = []
+    def list_columns(self, as_rows: bool) -> dict[str, str]:
+        """Name the columns of lists that requests must have, each with the list of ids that it is as long as."""
+        names = {}
         if not self.packed and self.log is None:
-            names += [HISTORY, HISTORY_TIME] if self._has_gaps else [HISTORY]
-            names += [f"history_{column}" for column in self.columns_of["event"]]
+            names |= dict.fromkeys([HISTORY, HISTORY_TIME] if self._has_gaps else [HISTORY], HISTORY)
+            names |= {f"history_{column}": HISTORY for column in self.columns_of["event"]}
         if not as_rows:
-            names += [CANDIDATES, *(f"candidate_{column}" for column in self.columns_of["candidate"])]
+            names[CANDIDATES] = CANDIDATES
+            names |= {f"candidate_{column}": CANDIDATES for column in self.columns_of["candidate"]}
         return names
 
     def required(self, as_rows: bool) -> list[str]:
@@ -105,29 +109,43 @@ class Featurizer:
         labels = binary_labels(flat(LABELS), f"column {LABELS!r}") if labelled else np.zeros(sizes.sum(), np.int8)
         items = Jagged.from_lengths(self._items(pc.list_flatten(candidates), CANDIDATES), sizes)
         values = self._encode("candidate", lambda column: flat(f"candidate_{column}"))
-        return self._requests(table, self._times(table), items, labels, values)
+        return self._requests(table, self._times(table), items, labels, values, labelled)
 
     def rows(self, table: pa.Table | pa.RecordBatch, labelled: bool = False) -> tuple[RequestSet, np.ndarray]:
         """Featurise a table with a row for each candidate. Also return the table's row of each candidate.
 
-        If the rows are `labelled`, those without a label are left out.
+        If the rows are `labelled`, those without a label are left out. In a model with a history, the rows of one
+        item in a request make one candidate, which has the features of the first and the highest label.
         """
         table, objective = self.checked(table, as_rows=True), self.schema.objective
         self.tally["rows"] += len(table)
         labels = read_labels(table[objective.label], objective) if labelled else np.zeros(len(table))
-        rows, request = np.flatnonzero(~np.isnan(labels)), self._request_numbers(table)
+        request = self._request_numbers(table)
+        first = self._first_rows(table, request)
+        if not self.packed:
+            given, labels = labels, np.full(len(table), np.nan)
+            np.fmax.at(labels, first, given)
+        rows = np.flatnonzero(~np.isnan(labels))
         rows, sizes = rows[np.argsort(request[rows], kind="stable")], np.bincount(request[rows])
-        sizes = sizes[sizes > 0]
+        kept = np.flatnonzero(sizes)
+        sizes = sizes[kept]
         if labelled:
-            self.tally["left out"] += len(table) - len(rows)
+            self.tally["left out"] += int(np.isnan(labels[first]).sum())
         if self.packed:
             return RequestSet.without_history(sizes, labels[rows], take_values(self.packed(table), rows)), rows
-        column, starts, times = self.schema.feature(ITEM).column, offsets_of(sizes)[:-1], self._times(table)
+        column = self.schema.feature(ITEM).column
         items = Jagged.from_lengths(self._items(table[column], column)[rows], sizes)
-        values = take_values(self._encode("candidate", table.column), rows)
-        # A request counts as made at its earliest row, and is described by its first.
-        times = None if times is None else np.minimum.reduceat(times[rows], starts)
-        return self._requests(table.take(rows[starts]), times, items, labels[rows], values), rows
+        values = self._encode("candidate", lambda name: table[name].take(rows))
+        described, times = self._described(table, request)
+        times = None if times is None else times[kept]
+        return self._requests(described.take(kept), times, items, labels[rows], values, labelled), rows
+
+    def first_rows(self, table: pa.Table | pa.RecordBatch) -> np.ndarray:
+        """Return for each row the one that `rows` makes its candidate of: itself, unless it repeats an item."""
+        if self.packed:
+            return np.arange(len(table))
+        table = self.checked(table, as_rows=True)
+        return self._first_rows(table, self._request_numbers(table))
 
     def one(self, request: Mapping[str, Any]) -> Requests | None:
         """Featurise one request of Python values quickly, or return None if it takes more than ids and a context."""
@@ -160,6 +178,13 @@ class Featurizer:
                     f"the model knows none of the {tally[what]:,} {what} in {location}; "
                     "spell ids as the log did, and check --list-separator"
                 )
+        for feature in (*self._features["event"], *self._features["candidate"]):
+            what = f"{feature.scope} values of {feature.column}"
+            if tally.get(what, 0) >= ENOUGH_TO_JUDGE and not tally.get(f"known {what}"):
+                where = "the log" if feature.scope == "event" and self.log is not None else location
+                raise QuorankError(
+                    f"the model knows none of the {tally[what]:,} {what} in {where}; spell them as in training"
+                )
         names, rows = self.schema.named("categorical"), tally.get("rows", 0)
         strange = [name for name in names if tally.get(f"unknown values of {name}") == rows >= ENOUGH_TO_JUDGE]
         if len(strange) > max(len(names) / 2, 1):
@@ -180,35 +205,70 @@ class Featurizer:
                 raise QuorankError(
                     f"the requests have no column {name!r}. Their columns are: {table.column_names}{fix}"
                 )
-        for name in self.list_columns(as_rows):
+        for name, ids in self.list_columns(as_rows).items():
             if not is_list(table[name]):
                 raise QuorankError(f"column {name!r} must hold lists, and has type {table[name].type}")
+            if name != ids:
+                require_aligned(table[name], list_lengths(table[ids]), name, ids)
         return table
 
     def _request_numbers(self, table: pa.Table) -> np.ndarray:
         """Number the rows' requests. Without a group, a user's rows of one time and context make a request."""
-        names = [self.schema.group] if self.schema.group else []
-        if not self.packed:
-            names = names or [str(self.schema.time), *self.columns_of["request"]]
-            names += [USER_ID] if USER_ID in table.column_names else []
-        if not names:
+        group = self.schema.group
+        if self.packed and not group:
             return np.arange(len(table))
-        first, *others = (cell_keys(table[name], name) for name in names)
-        alone = (first == MISSING) & bool(self.schema.group)
-        return request_numbers(np.where(alone, MISSING, reduce(combined, others, first)))
+        keys = [cell_keys(table[group or USER_ID], group or USER_ID)]
+        if not group:
+            keys.append(cell_keys(table[str(self.schema.time)], str(self.schema.time)))
+            keys += [value_keys(f, table[f.column]) for f in self._features["request"] if f.column != GAP]
+        elif not self.packed and USER_ID in table.column_names:
+            keys.append(cell_keys(table[USER_ID], USER_ID))
+        return request_numbers(np.where(keys[0] == MISSING, MISSING, reduce(combined, keys)))
+
+    def _first_rows(self, table: pa.Table, request: np.ndarray) -> np.ndarray:
+        """Find the first row that has each row's request and item. A row with no item id repeats none."""
+        if self.packed:
+            return np.arange(len(table))
+        column = self.schema.feature(ITEM).column
+        items = cell_keys(table[column], column)
+        pairs = request_numbers(np.where(items == MISSING, MISSING, combined(request.astype(np.uint64), items)))
+        return np.unique(pairs, return_index=True)[1][pairs]
+
+    def _described(self, table: pa.Table, request: np.ndarray) -> tuple[pa.Table, np.ndarray | None]:
+        """Return each request's first row with its first non-empty context, and the time of its earliest row."""
+        first = np.unique(request, return_index=True)[1]
+        described = table.take(first)
+        for feature in self._features["request"]:
+            if (column := feature.column) == GAP:
+                continue
+            keys, chosen = value_keys(feature, table[column]), first.copy()
+            filled = np.flatnonzero(keys != MISSING)
+            owners, at = np.unique(request[filled], return_index=True)
+            chosen[owners] = filled[at]
+            if (others := filled[keys[filled] != keys[chosen[request[filled]]]]).size:
+                raise QuorankError(
+                    f"context column {column!r} differs between the candidates of a request, as in rows "
+                    f"{chosen[request[others[0]]] + 1} and {others[0] + 1}; give one value, or check --group"
+                )
+            described = described.set_column(table.column_names.index(column), column, table[column].take(chosen))
+        if (times := self._times(table)) is None:
+            return described, None
+        earliest = times[first]
+        np.minimum.at(earliest, request, times)
+        return described, earliest
 
     def _times(self, table: pa.Table) -> np.ndarray | None:
         """Read the requests' times. One that is missing is later than every event."""
         name = str(self.schema.time)
         if not self.reads_time or name not in table.column_names:
             return None
-        times = self._read_times(table[name], name)
+        times = self._read_times(table[name], name, of_requests=True)
         return np.asarray(times.fill_null(_never(pa.types.is_integer(times.type))))
 
-    def _read_times(self, cells: Cells, name: str) -> Cells:
+    def _read_times(self, cells: Cells, name: str, of_requests: bool = False) -> Cells:
         known = self.schema.log if self.log is None else self.log.format
         assert known is not None
-        times = read_times(cells, f"column {name!r}", known)[0]
+        times = read_times(cells, f"column {name!r}", known, of_requests)[0]
         if times.null_count > cells.null_count:
             unreadable = category_text(cells.filter(times.is_null()), f"column {name!r}").drop_null()
             if len(unreadable):
@@ -216,25 +276,67 @@ class Featurizer:
         return times
 
     def _encode(self, scope: Scope, cells: Callable[[str], Cells], gaps: np.ndarray | None = None) -> Values:
-        return encode_features(
-            self._features[scope], self._catalogue, lambda f: pa.array(gaps) if f.column == GAP else cells(f.column)
+        """Encode the features of one scope, and count their values."""
+        values, matches = self._matched(scope, cells, gaps)
+        self._count_values(scope, matches, slice(None))
+        return values
+
+    def _matched(self, scope: Scope, cells: Callable[[str], Cells], gaps: np.ndarray | None) -> tuple[Values, _Matches]:
+        features, columns = self._features[scope], {column: cells(column) for column in self.columns_of[scope]}
+        values = encode_features(
+            features, self._catalogue, lambda f: pa.array(gaps) if f.column == GAP else columns[f.column]
         )
+        matches: _Matches = {}
+        for feature in features:
+            kind, indices = kind_of(feature.kind), values[feature.key]
+            if not kind.has_vocabulary:
+                continue
+            assert isinstance(indices, Jagged)
+            column, known = columns[feature.column], indices.values != UNKNOWN
+            given = known = indices.keep(known).lengths if feature.multi else known
+            # Reading the cells again is needless if each is either known or null.
+            if feature.multi or np.count_nonzero(known) + column.null_count < len(column):
+                tokens, lengths = kind.tokens(feature, column)
+                filled = np.asarray(tokens.is_valid())
+                given = Jagged.from_lengths(filled, lengths).keep(filled).lengths
+            matches[feature.column] = given, known
+        return values, matches
+
+    def _count_values(self, scope: Scope, matches: _Matches, cells: np.ndarray | slice) -> None:
+        for column, (given, known) in matches.items():
+            total, found = int(given[cells].sum()), int(known[cells].sum())
+            self.tally[f"unknown values of {column}"] += total - found
+            if scope != "request":
+                self.tally[f"{scope} values of {column}"] += total
+                self.tally[f"known {scope} values of {column}"] += found
 
     def _requests(
-        self, table: pa.Table, times: np.ndarray | None, items: Jagged, labels: np.ndarray, candidate_values: Values
+        self,
+        table: pa.Table,
+        times: np.ndarray | None,
+        items: Jagged,
+        labels: np.ndarray,
+        candidate_values: Values,
+        labelled: bool,
     ) -> RequestSet:
         """Complete requests whose candidates are encoded. `table` has a row for each request."""
         count = len(table)
         if times is None:
             times = np.full(count, _never(whole=True))
+        timeless = times == _never(times.dtype.kind == "i")
+        if labelled and self.log is not None and timeless.any():
+            raise QuorankError(
+                f"{timeless.sum():,} requests have no time in a column {self.schema.time!r}, so their histories "
+                "from --log would hold later events; give each request its time"
+            )
+        if self.reads_time:
+            self.tally[f"unknown times in column {self.schema.time!r}"] += int(timeless.sum())
         histories = self._carried(table, times) if self.log is None else self._logged(self.log, table[USER_ID], times)
         gaps = histories.gaps
         if gaps is not None:
             # A request that has no time is taken to come after the usual gap.
             knots = next(f.knots for f in self._features["request"] if f.column == GAP) or ([0.0], [0.0])
-            timeless = (times == _never(times.dtype.kind == "i")) & (histories.end > 0)
-            gaps[timeless] = np.interp(0, knots[1], knots[0])
-            self.tally["unknown times"] += int(timeless.sum())
+            gaps[timeless & (histories.end > 0)] = np.interp(0, knots[1], knots[0])
         users = self._users(table[USER_ID], USER_ID) if USER_ID in table.column_names else None
         requests = RequestSet(
             sequences=histories.sequences,
@@ -253,7 +355,9 @@ class Featurizer:
         )
         recent = requests.sequences.values
         if self.log is not None:
-            recent = recent[requests.recent_events(np.arange(count), self._max_history).values]
+            events = requests.recent_events(np.arange(count), self._max_history).values
+            recent = recent[events]
+            self._count_values("event", self._encoded_log[2], events)
         self._count(users, recent, requests.end, items.values, int(items.lengths.max(initial=0)))
         return requests
 
@@ -278,15 +382,15 @@ class Featurizer:
         return _Histories(items, rows, end, past, values, until)
 
     @cached_property
-    def _encoded_log(self) -> tuple[Jagged, Values]:
+    def _encoded_log(self) -> tuple[Jagged, Values, _Matches]:
         assert self.log is not None
         column, events = self.schema.feature(ITEM).column, self.log.events
-        values = self._encode("event", events.column, event_gaps(self.log.times) if self._has_gaps else None)
-        return Jagged(self._items(events[column], column), self.log.times.offsets), values
+        values, matches = self._matched("event", events.column, event_gaps(self.log.times) if self._has_gaps else None)
+        return Jagged(self._items(events[column], column), self.log.times.offsets), values, matches
 
     def _logged(self, log: EventLog, users: Cells, moments: np.ndarray) -> _Histories:
         """Find each request's history among its user's strictly earlier events."""
-        (items, values), rows = self._encoded_log, log.rows_of(users)
+        (items, values, _), rows = self._encoded_log, log.rows_of(users)
         end = events_before(log.times, rows, moments)
         return _Histories(
             items, rows, end, end, values, time_gaps(log.times, rows, end, moments) if self._has_gaps else None

@@ -8,8 +8,9 @@ import pyarrow as pa
 
 from ..errors import QuorankError
 from ..features.columns import keys_of, named_like_an_id
-from ..io.cells import CANDIDATES, LABELS, SOURCE, split_cells
+from ..io.cells import CANDIDATES, LABELS, SOURCE, require_aligned, split_aligned, split_cells
 from ..io.source import Source
+from ..jagged import list_lengths
 from ..schema import ITEM, USER, Schema
 from ..settings import RequestFormat
 from .event_log import EventLog
@@ -30,13 +31,15 @@ class RequestFile:
         self.ids: dict[str, str] = {}
         """The columns that tell a reader which row is which, each with its name in the user's files."""
         self._columns: dict[str, str] = {}
-        self._lists: set[str] = set()
+        self._lists: dict[str, str] = {}
         self._whole = False
         if options.group and not self.as_rows:
             raise QuorankError(f"--group is for a row for each candidate, and {source.location} has lists of them")
 
     def open_for(self, featurizer: Featurizer, labelled: bool) -> None:
-        """Check that the file has what a featurizer needs, and give that the group and the log of the options."""
+        """Check that the file has what a featurizer needs, and give that the group, format and log of the options."""
+        if self._options.time_format:
+            featurizer.schema.respell_times(self._options.time_format)
         if self._options.group:
             featurizer.schema = featurizer.schema.model_copy(update={"group": self._options.group})
         schema, source, packed = featurizer.schema, self.source, featurizer.packed
@@ -63,17 +66,27 @@ class RequestFile:
             ours: source.require(theirs) for ours, theirs in spelled.items() if ours in names or source.has(theirs)
         }
         self.ids = {name: spelled[name] for name in ids if name in self._columns and name != "score"}
-        self._lists = {*featurizer.list_columns(self.as_rows), *([] if self.as_rows else [LABELS])}
+        self._lists = featurizer.list_columns(self.as_rows)
+        if labelled and not self.as_rows:
+            self._lists[LABELS] = CANDIDATES
         self._whole = self.as_rows and bool(schema.has_history or schema.group or schema.temporal)
 
     def _keys(self, column: str) -> np.ndarray:
         keys = [np.unique(keys_of(batch[column], column, exact=True)) for batch in self.source.batches([column])]
         return np.unique(np.concatenate([np.zeros(0, np.uint64), *keys]))
 
-    def _renamed(self, table: pa.Table | pa.RecordBatch) -> pa.Table:
-        columns = {ours: table[theirs] for ours, theirs in self._columns.items()}
-        for name in columns.keys() & self._lists:
-            columns[name] = split_cells(columns[name], self._options.list_separator, f"column {name!r}")
+    def _renamed(self, table: pa.Table | pa.RecordBatch, rows_before: int = 0) -> pa.Table:
+        columns, separator = (
+            {ours: table[theirs] for ours, theirs in self._columns.items()},
+            self._options.list_separator,
+        )
+        for name, ids in self._lists.items():
+            if name == ids:
+                columns[name] = split_cells(columns[name], separator, f"column {name!r}")
+            else:
+                lengths = list_lengths(columns[ids])
+                columns[name] = split_aligned(columns[name], lengths, separator, f"column {name!r}")
+                require_aligned(columns[name], lengths, name, ids, rows_before)
         return pa.table(columns)
 
     @property
@@ -83,5 +96,7 @@ class RequestFile:
 
     def __iter__(self) -> Iterator[pa.Table]:
         """Stream the file, unless a row's score depends on other rows. It is then read whole."""
-        names = list(self._columns.values())
-        return map(self._renamed, [self.source.read(names)] if self._whole else self.source.batches(names))
+        names, rows_before = list(self._columns.values()), 0
+        for part in [self.source.read(names)] if self._whole else self.source.batches(names):
+            yield self._renamed(part, rows_before)
+            rows_before += len(part)

@@ -65,19 +65,34 @@ def category_text(column: Cells, what: str) -> Cells:
     return as_text(column, what)
 
 
-def split_cells(column: Cells, separator: str, what: str) -> Cells:
-    """Read cells as lists. A text cell is split at `separator`, or at commas if it is written as `[a, b]`."""
-    if is_list(column):
-        return column
+def _list_text(column: Cells, separator: str, what: str) -> Cells:
+    """Spell cells as text, with `[a, b]` rewritten as values between separators."""
     text = category_text(column, what)
     bracketed = pc.match_substring_regex(text, BRACKETED)
     if pc.any(bracketed).as_py():
         inner = pc.replace_substring_regex(text, r"""^\[\s*['"]?|['"]?\s*\]$""", "")
         text = pc.if_else(bracketed, pc.replace_substring_regex(inner, r"""['"]?\s*,\s*['"]?""", separator), text)
+    return text
+
+
+def split_cells(column: Cells, separator: str, what: str) -> Cells:
+    """Read cells as lists. A text cell is split at `separator`, or at commas if it is written as `[a, b]`."""
+    if is_list(column):
+        return column
+    text = _list_text(column, separator, what)
     # Otherwise `[]` and `a|b|` would each end in an empty value.
     mark = "".join(f"\\x{{{ord(character):x}}}" for character in separator)
     text = pc.replace_substring_regex(text, f"^(?:{mark})+|(?:{mark})+$", "")
     return pc.split_pattern(pc.if_else(pc.equal(text, ""), None, text), separator)
+
+
+def split_aligned(column: Cells, lengths: np.ndarray, separator: str, what: str) -> Cells:
+    """Read cells as lists that should have these lengths. Empty ends are missing values where that makes a list fit."""
+    trimmed = split_cells(column, separator, what)
+    if is_list(column) or (list_lengths(trimmed) == lengths).all():
+        return trimmed
+    whole = pc.split_pattern(_list_text(column, separator, what).fill_null(""), separator)
+    return pc.if_else(pa.array(list_lengths(whole) == lengths), whole, trimmed)
 
 
 def without_gaps(text: Cells) -> Cells:
@@ -136,10 +151,20 @@ def share_like(text: Cells, pattern: str) -> float:
     return pc.mean(pc.match_substring_regex(text, pattern)).as_py() or 0.0
 
 
+def require_aligned(lists: Cells, lengths: np.ndarray, name: str, other: str, rows_before: int = 0) -> None:
+    """Refuse lists of the column `name` that are not as long as those of the column `other`."""
+    own = list_lengths(lists)
+    if (unequal := np.flatnonzero(own != lengths)).size:
+        row = unequal[0]
+        raise QuorankError(
+            f"row {rows_before + row + 1}: {name} and {other} differ in number, {own[row]} against {lengths[row]}; "
+            "give one for each"
+        )
+
+
 def aligned(lists: Cells, lengths: np.ndarray, name: str, other: str) -> Cells:
     """Flatten the lists of column `name`, which must be as long as those of the column `other`."""
-    if (list_lengths(lists) != lengths).any():
-        raise QuorankError(f"a request's {name} and {other} differ in number; give one for each")
+    require_aligned(lists, lengths, name, other)
     return pc.list_flatten(lists)
 
 

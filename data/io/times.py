@@ -98,7 +98,7 @@ def same_units(one: float, other: float) -> bool:
 
 
 def parse_times(
-    cells: Cells, what: str, time_format: str | None = None, usual: str | None = None
+    cells: Cells, what: str, time_format: str | None = None, usual: str | None = None, firm: bool = False
 ) -> tuple[Cells, Clock]:
     """Read a column that is in memory as `read_clock` would, into int64 or float64 with nulls."""
     if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
@@ -112,14 +112,22 @@ def parse_times(
     with duckdb.connect() as db:
         db.execute("SET TimeZone = 'UTC'")
         db.register("cells", pa.table({"time": cells}))
-        clock = read_clock(db, "cells", what, time_format, usual)
+        clock = read_clock(db, "cells", what, time_format, usual, firm)
         return db.sql(f"SELECT {clock.sql} FROM cells").to_arrow_table()[0], clock
 
 
 def read_clock(
-    db: duckdb.DuckDBPyConnection, table: str, what: str, time_format: str | None, usual: str | None = None
+    db: duckdb.DuckDBPyConnection,
+    table: str,
+    what: str,
+    time_format: str | None,
+    usual: str | None = None,
+    firm: bool = False,
 ) -> Clock:
-    """Decide how to read the column `time` of a table. The `usual` reading wins if it reads everything."""
+    """Decide how to read the column `time` of a table.
+
+    The `usual` reading wins if it reads everything. If it is `firm`, a reading of dates need only read most cells.
+    """
     import duckdb
 
     kind = str(db.sql(f"SELECT time FROM {table}").types[0])
@@ -134,11 +142,14 @@ def read_clock(
     try:
         if usual:
             sql = _readings().get(usual) or _by_format([usual])
-            if not db.sql(f"SELECT 1 FROM {table} WHERE {_TEXT} <> '' AND ({sql}) IS NULL LIMIT 1").fetchall():
+            total, read = db.sql(f"SELECT count(*), count({sql}) FROM {table} WHERE {_TEXT} <> ''").fetchall()[0]
+            if read == total:
                 return Clock(sql, usual not in _PLAIN, reading=usual)
+            if firm and usual not in _PLAIN and 2 * read > total:
+                return _for_text(db, table, what, {usual: sql})
         return _for_text(db, table, what, {time_format: _by_format([time_format])} if time_format else _readings())
     except duckdb.InvalidInputException as error:
-        raise QuorankError(f"--time-format {time_format!r}: {str(error).splitlines()[0]}") from error
+        raise QuorankError(f"--time-format {time_format or usual!r}: {str(error).splitlines()[0]}") from error
 
 
 def _for_text(db: duckdb.DuckDBPyConnection, table: str, what: str, readings: dict[str, str]) -> Clock:

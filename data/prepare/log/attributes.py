@@ -47,7 +47,8 @@ class Attribute:
         return f"{PREFIXES[self.scope]}_{suffix}"
 
 
-def _infer_kind(column: str, values: Cells, separator: str) -> str:
+def infer_kind(column: str, values: Cells, separator: str) -> str:
+    """Choose the kind of a column for which the user gave none."""
     if is_list(values):
         return "multi"
     text = category_text(values, "a feature column").drop_null()
@@ -102,7 +103,7 @@ class FeatureFitter:
         return f"{label}: {feature.kind}, {size - 1:,} values"
 
     def _fit(self, attribute: Attribute, values: Cells, weights: np.ndarray) -> Feature:
-        kind = attribute.kind or _infer_kind(attribute.column, values, self.separator)
+        kind = attribute.kind or infer_kind(attribute.column, values, self.separator)
         feature = Feature(
             name=attribute.name, scope=attribute.scope, kind=kind, column=attribute.column, separator=self.separator
         )

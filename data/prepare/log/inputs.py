@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from ...dataset import Dataset
 from ...errors import QuorankError
-from ...io.cells import CANDIDATES, LABELS, SOURCE, binary_labels, category_text, split_cells
+from ...io.cells import CANDIDATES, LABELS, SOURCE, binary_labels, category_text, split_aligned, split_cells
 from ...io.filters import RowFilter
 from ...io.source import Source
 from ...jagged import list_lengths
@@ -115,9 +115,10 @@ class Impressions:
             "logged"
         )
         if self._as_lists:
-            lists = {n: split_cells(columns.pop(n), self._separator, n) for n in ("item", *self._per_candidate)}
+            lists = {"item": split_cells(columns.pop("item"), self._separator, "item")}
             sizes = list_lengths(lists["item"])
             for name in self._per_candidate:
+                lists[name] = split_aligned(columns.pop(name), sizes, self._separator, name)
                 if (unequal := np.flatnonzero(sizes != list_lengths(lists[name]))).size:
                     what = "label" if name == "label" else f"value of {self.columns[name]!r}"
                     raise QuorankError(

@@ -18,10 +18,10 @@ from ...jagged import Jagged
 from ...loading.pools import Pools
 from ...loading.sampler import Sampler
 from ...requests import Values
-from ...schema import GAP, ITEM, USER, Feature, LogFormat, Objective, Schema, Scope
+from ...schema import GAP, ITEM, TEXT_OPTIONS, USER, Feature, LogFormat, Objective, Schema, Scope
 from ...vocabulary import Vocabulary
 from ..parts import write_manifest
-from .attributes import Attribute, FeatureFitter, by_index
+from .attributes import Attribute, FeatureFitter, by_index, infer_kind
 from .inputs import Inputs
 from .listed import add_listed
 from .splitting import GAP_COLUMN, Splitter, block_size, whole_users
@@ -68,7 +68,7 @@ class _Preparation:
         if self.inputs.impressions and self.settings.group:
             for feature in self.inputs.row_features:
                 if feature.scope == "request" and feature.column != GAP:
-                    self.staging.require_one_a_request(feature.name, feature.column)
+                    self.staging.share_within_requests(feature.name, feature.column)
         tally = self._write_clean_log()
         notes = self._add_attributes() + self._check_requests()
         if tally.kept_training:
@@ -112,7 +112,14 @@ class _Preparation:
             objectives=[Objective(label=(settings.group and settings.label) or "label", loss="listwise")],
             group=settings.group,
             time=settings.time,
-            log=LogFormat(dates=staging.dates, latest=staging.latest, reading=staging.reading, where=settings.where),
+            log=LogFormat(
+                dates=staging.dates,
+                latest=staging.latest,
+                reading=staging.readings["events"],
+                request_reading=staging.readings["impressions"],
+                where=settings.where,
+                **settings.model_dump(include=TEXT_OPTIONS),
+            ),
             listed=self.inputs.listed,
             edges=self.edges,
         )
@@ -140,12 +147,22 @@ class _Preparation:
         levels = [1 - self.fold / 8, 1 - (self.fold - 1) / 8]
         return self.db.sql(f"SELECT quantile_disc(time, {levels}) {targets}").fetchall()[0][0]
 
+    def _unfitted(self, attribute: Attribute) -> Feature:
+        """Describe an event feature well enough to compare its cells. Only text can spell one value in two ways."""
+        name, column, separator = attribute.name, attribute.column, self.settings.list_separator
+        if self.earlier and name in self.earlier.features:
+            return self.earlier.features[name]
+        kind = attribute.kind
+        if kind is None and (texts := self.staging.distinct_texts(name)) is not None:
+            kind = infer_kind(column, texts, separator)
+        return Feature(name=name, scope="event", kind=kind or "categorical", column=column, separator=separator)
+
     def _write_clean_log(self) -> Splitter:
         """Write the sorted, split rows, one row group a block, and add the id fields."""
         staging, users, items = self.staging, self._number("user"), self._number("item")
         staging.join()
         item_counts, user_counts = (np.zeros(len(vocabulary.ids) + 1, np.int64) for vocabulary in (items, users))
-        of_events = [f.name for f in self.inputs.row_features if f.scope == "event" and f.column != GAP]
+        of_events = [self._unfitted(f) for f in self.inputs.row_features if f.scope == "event" and f.column != GAP]
         splitter = Splitter(item_counts, user_counts, staging.dropped, self._cutoffs(), self.fold, of_events)
         shown = (np.zeros_like(item_counts), np.zeros_like(user_counts)) if self.inputs.logged else None
         splitter.shown = shown

@@ -12,6 +12,7 @@ from ...errors import QuorankError
 from ...features.events import duplicate_events, time_gaps
 from ...hashing import numbered, uniforms
 from ...jagged import Jagged, offsets_of
+from ...schema import Feature
 
 GAP_COLUMN = "gap"
 """Of the clean log: the time since the user's previous event."""
@@ -69,8 +70,8 @@ class Splitter:
     """The times at which validation and test begin. None holds out each user's last two targets."""
     fold: int = 0
     """Validate this many targets earlier. All that follows is then never used. `FINAL` validates on nothing."""
-    event_features: Sequence[str] = ()
-    """Their columns. With any, rows get their time gaps too."""
+    event_features: Sequence[Feature] = ()
+    """Their columns have their names. With any, rows get their time gaps too."""
     shown: tuple[np.ndarray, np.ndarray] | None = None
     """Counts the training requests that each item is shown in, and that each user makes."""
     rows: int = 0
@@ -125,7 +126,8 @@ class Splitter:
         events = np.flatnonzero(request_column(block) == EVENT)
         user, item, time = (np.asarray(block[name])[events] for name in ("user", "item", "time"))
         pairs = (user.astype(np.uint64) << np.uint64(32)) + item.astype(np.uint64)
-        duplicate = events[duplicate_events(pairs, time, (block[name].take(events) for name in self.event_features))]
+        features = ((feature, block[feature.name].take(events)) for feature in self.event_features)
+        duplicate = events[duplicate_events(pairs, time, features)]
         self.dropped["the user, item and time of an earlier row"] += len(duplicate)
         self.repeats += len(events) - numbered(pairs)[1] - len(duplicate)
         return block.take(np.delete(np.arange(len(block)), duplicate)) if len(duplicate) else block

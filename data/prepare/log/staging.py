@@ -58,8 +58,11 @@ class Staging:
         """Whether times are dates, held as microseconds, and not plain numbers."""
         self.longest_request: float = 0
         self.latest: float = 0
-        self.reading = earlier.schema.log.reading if earlier and earlier.schema.log else None
-        """How the first times that were text were spelled."""
+        log = earlier.schema.log if earlier else None
+        self.readings = {"events": log.reading if log else None, "impressions": log.request_reading if log else None}
+        """How the latest times that were text were spelled, by table."""
+        self._appending = earlier is not None
+        self._shared: dict[str, str] = {}
         self._located: str | None = None
         if earlier is not None:
             parquet_view(db, "earlier", earlier.folder / CLEAN_LOG)
@@ -95,6 +98,7 @@ class Staging:
         clock = read_clock(self._db, table, self._what(rows, "time"), time_format)
         self._check_clock(clock, table, rows.source.location)
         self._tables[table] = rows, clock
+        self.readings[table] = clock.reading or self.readings[table]
 
     @staticmethod
     def _what(rows: RowSource, role: str) -> str:
@@ -112,7 +116,6 @@ class Staging:
         if self._located and (clock.dates != self.dates or not same_units(latest, self.latest)):
             raise QuorankError(f"{location} and {self._located} give times in different units; use one for both")
         self.dates, self.latest, self._located = clock.dates, latest, location
-        self.reading = self.reading or clock.reading
 
     def number_ids(self, role: str, known: Vocabulary, listed: Cells | None) -> Vocabulary:
         """Extend `known` by the staged ids and the `listed` ones."""
@@ -146,24 +149,33 @@ class Staging:
                     WHERE "group" IS NOT NULL GROUP BY "user", "group"
                 """
                 self.longest_request = self._db.sql(f"SELECT max(span) FROM ({spans})").fetchall()[0][0] or 0
+                shared = "".join(f', max({value}) OVER one AS "{name}"' for name, value in self._shared.items())
                 select = f"""
-                    SELECT * EXCLUDE ("group") REPLACE (min(time) OVER one AS time, 0 AS ns),
+                    SELECT * EXCLUDE ("group") REPLACE (min(time) OVER one AS time, 0 AS ns{shared}),
                         CASE WHEN "group" IS NULL THEN -1 ELSE min(row) OVER one END AS request
                     FROM ({select}) WINDOW one AS (PARTITION BY "user", "group")
                 """
             self._selects.append(select)
         self._db.execute("CREATE VIEW numbered AS " + " UNION ALL BY NAME ".join(f"({s})" for s in self._selects))
 
-    def require_one_a_request(self, name: str, column: str) -> None:
-        """Refuse a column of the impressions that differs within a request, of which only one value would be kept."""
+    def share_within_requests(self, name: str, column: str) -> None:
+        """Have `join` give all rows of a request their one non-empty value of a column. Refuse several values."""
+        floats = str(self._db.sql(f'SELECT "{name}" FROM impressions').types[0]) in ("FLOAT", "DOUBLE")
+        filled = f'NOT isnan("{name}")' if floats else f"""trim("{name}"::VARCHAR) NOT IN ('', '[]')"""
+        self._shared[name] = value = f'CASE WHEN {filled} THEN "{name}" END'
         varies = (
-            f'FROM impressions WHERE "group" IS NOT NULL GROUP BY "user", "group" HAVING count(DISTINCT "{name}") > 1'
+            f'FROM impressions WHERE "group" IS NOT NULL GROUP BY "user", "group" HAVING count(DISTINCT {value}) > 1'
         )
         if self._db.sql(f"SELECT 1 {varies} LIMIT 1").fetchall():
-            raise QuorankError(
-                f"--context column {column!r} differs between the candidates of a request; "
-                "give it to --candidate-features"
-            )
+            fix = "give it to --candidate-features"
+            if self._appending:
+                fix = f"--append cannot change the option, so prepare all the files afresh and {fix}"
+            raise QuorankError(f"--context column {column!r} differs between the candidates of a request; {fix}")
+
+    def distinct_texts(self, name: str) -> Cells | None:
+        """Return the distinct cells of a column of the new events, or None if it does not hold text."""
+        cells = self._db.sql(f'SELECT DISTINCT "{name}" FROM events')
+        return cells.to_arrow_table()[0] if str(cells.types[0]) == "VARCHAR" else None
 
     def _has(self, column: str) -> bool:
         return column in self._db.sql("FROM numbered").columns
