@@ -217,7 +217,7 @@ def main() -> None:
             prepare(
                 options.logs / log / "log.parquet",
                 data,
-                PrepareSettings(items=str(options.logs / log / "items.parquet")),
+                PrepareSettings(items=str(options.logs / log / "items.parquet"), sampler="mixer", ties="file"),
             )
     results = {}
     with ProcessPoolExecutor(options.jobs) as pool:

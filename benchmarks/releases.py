@@ -2,7 +2,8 @@
 
 DATA holds the `logs` and `tables` of the other benchmarks, and EARLIER is a Python that has the release installed. The
 two sides of a command run at the same moment on the same core, so both meet the same load, and each is charged its own
-processor time. Results in WORK are reused.
+processor time. Logs are prepared with the mixer and with ties in file order, which is all that a release without those
+options can do. Results in WORK are reused.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 from statistics import median
 
@@ -40,15 +42,24 @@ def commands(source: Path) -> dict[str, tuple[str, str | None]]:
     }
 
 
+@cache
+def options_of_logs(python: str) -> list[str]:
+    """Give the options that make a side prepare a log as the first releases did, if it knows them."""
+    command = [python, "-P", "-m", "quorank.pipelines", "prepare", "--help"]
+    usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return ["--sampler", "mixer", "--ties", "file"] if "--sampler" in usage else []
+
+
 def side_by_side(pythons: dict[str, str], work: Path, name: str, arguments: str, made: str | None) -> dict[str, float]:
     """Run one command on both sides, and return the processor seconds of each."""
-    started = {}
+    started, prepares_log = {}, name == "prepare" and work.name in LOGS
+    options = {side: options_of_logs(python) if prepares_log else [] for side, python in pythons.items()}
     for side, python in pythons.items():
         (work / side).mkdir(parents=True, exist_ok=True)
         if made:
             shutil.rmtree(work / side / made, ignore_errors=True)
         with (work / side / f"{name}.out").open("w") as out, (work / side / f"{name}.err").open("w") as errors:
-            command = [python, "-P", "-m", "quorank.pipelines", name, *arguments.split()]
+            command = [python, "-P", "-m", "quorank.pipelines", name, *arguments.split(), *options[side]]
             started[side] = subprocess.Popen(
                 command, cwd=work / side, stdout=out, stderr=errors, env=os.environ | ONE_CORE
             )

@@ -89,7 +89,9 @@ def prepare_data(source: Path, work: Path, name: str) -> None:
         return
     if name == LOG:
         log = source / "logs" / name
-        prepare(log / "log.parquet", out, PrepareSettings(items=str(log / "items.parquet")))
+        prepare(
+            log / "log.parquet", out, PrepareSettings(items=str(log / "items.parquet"), sampler="mixer", ties="file")
+        )
         return
     shutil.rmtree(plain := out.with_name("plain") if name in WITH_FEATURES else out, ignore_errors=True)
     prepare(source / "tables" / name / "train.parquet", plain, PrepareSettings(label="label"))

@@ -1,4 +1,5 @@
 # The Ada-Ranker paper's model: full tables of ids alone, an MLP head and binary cross-entropy.
+# For the paper's negatives and order of events too, prepare the data with --sampler mixer --ties file.
 embedding:
   kind: full
 model:

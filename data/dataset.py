@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 from .catalogue import Catalogue
 from .errors import QuorankError
 from .folders import Manifest
-from .migrations import migrate_block, migrate_schema
+from .migrations import migrate_block, migrate_data
 from .schema import Schema
 
 Split = Literal["train", "logged", "validation", "test"]
@@ -40,10 +40,12 @@ class Report(BaseModel):
     items: int = 0
     requests: dict[Split, int]
     tied_share: float = 0.0
-    """Events at the same time as their user's previous one. They keep file order."""
+    """Events at the same time as their user's previous one."""
     repeat_share: float = 0.0
     """Events whose user had the item before."""
     sampler_fallbacks: int = 0
+    later_training_share: float | None = None
+    """With `--split last`, the share of training events that are later than a test request, as a mean over those."""
     notes: list[str] = []
 
 
@@ -61,6 +63,8 @@ class DataManifest(Manifest):
     category: str | None = None
     """The feature whose values make the pools."""
     logged: bool = False
+    repeats: bool = False
+    """Whether users come back to items in the training events, so that a fair negative may be in the history."""
     ancestors: list[str] = Field(default_factory=list)
     """Fingerprints of the data that this was appended to. Their indices hold here too."""
     options: dict[str, object]
@@ -70,7 +74,7 @@ class DataManifest(Manifest):
 
     @classmethod
     def migrated(cls, content: dict[str, Any], folder: Path) -> dict[str, Any]:
-        return content | {"request_schema": migrate_schema(content)}
+        return migrate_data(content)
 
 
 def fingerprint_of(*parts: object) -> str:

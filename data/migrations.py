@@ -14,6 +14,12 @@ from .schema import PACKED, Schema
 from .transforms import Transform
 
 
+def migrate_data(content: dict[str, Any]) -> dict[str, Any]:
+    """Bring a manifest of data up from format 1 or 2, whose logs kept ties in file order and used the mixer."""
+    options = content["options"] | {"ties": "file", "sampler": "mixer"}
+    return content | {"request_schema": migrate_schema(content), "options": options}
+
+
 def migrate_schema(content: dict[str, Any]) -> dict[str, Any]:
     """Make the schema that a manifest of data or of an export, at format 1 or 2, stands for."""
     return _table_schema(content["table"]) if content.get("table") else _log_schema(content)
@@ -34,6 +40,7 @@ def _log_schema(content: dict[str, Any]) -> dict[str, Any]:
             "dates": content.get("dates"),
             "reading": options.get("time_format"),
             "where": options.get("where", ()),
+            "simultaneous": False,
         },
         "listed": content.get("listed", {}),
         "edges": content.get("edges", {}),

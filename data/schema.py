@@ -109,6 +109,10 @@ class LogFormat(BaseModel, frozen=True):
     request_reading: str | None = None
     """The same for the times of the logged requests."""
     where: tuple[str, ...] = ()
+    simultaneous: bool = True
+    """Whether a user's events of one time are simultaneous. If not, they follow each other in the file's order."""
+    context: tuple[str, ...] = ()
+    """The log's context columns. Like the event features, they tell an event from a copy of another."""
     columns: tuple[str, ...] = ()
     """This and the following fields are the options with which `prepare` read text files."""
     no_header: bool = False

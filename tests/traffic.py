@@ -11,6 +11,7 @@ OPTIONS = {
     "context": ("device",),
     "event_features": ("action", "dwell"),
     "candidate_features": ("price", "badge"),
+    "ties": "file",
 }
 
 

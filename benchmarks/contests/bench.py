@@ -19,6 +19,8 @@ from quorank.pipelines.settings import Settings, settings_from
 
 SMALL, LARGE = "movietweetings", "movielens-1m"
 REPEATS = 3
+AS_IN_THE_PAPER = {"sampler": "mixer", "ties": "file"}
+"""The options of `prepare` under which every contest runs."""
 
 
 class Row(NamedTuple):
@@ -60,7 +62,7 @@ class Bench:
     def data(self, log: str = LARGE) -> Dataset:
         if not (folder := self.work / log).exists():
             items = str(self.logs / log / "items.parquet")
-            prepare(self.logs / log / "log.parquet", folder, PrepareSettings(items=items))
+            prepare(self.logs / log / "log.parquet", folder, PrepareSettings(items=items, sampler="mixer", ties="file"))
         return Dataset(folder)
 
     def scratch(self) -> Path:

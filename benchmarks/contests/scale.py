@@ -29,7 +29,7 @@ from quorank.pipelines.runtime.launch import launch
 from quorank.pipelines.runtime.world import World
 from quorank.pipelines.settings import Settings
 
-from .bench import REPEATS, Bench, Row, command_line, judged, spread
+from .bench import AS_IN_THE_PAPER, REPEATS, Bench, Row, command_line, judged, spread
 
 _LOADER = """
 import re, sys
@@ -67,7 +67,9 @@ def logs(bench: Bench) -> Iterator[Row]:
     for events in (5_000_000, 50_000_000):
         folder = bench.scratch()
         log, items = write_synthetic_log(folder, events // 20, events // 50)
-        results.append(_measured(command_line("prepare", log, "--items", items, "--out", folder / "data")))
+        results.append(
+            _measured(command_line("prepare", log, "--items", items, "--out", folder / "data", options=AS_IN_THE_PAPER))
+        )
         shutil.rmtree(folder)
     (small, _), (large, memory) = results
     yield _growth("`prepare`, 50 against 5 million events", small, large, 12, " s")
@@ -78,7 +80,7 @@ def _catalogue(bench: Bench, items: int) -> tuple[float, float]:
     folder, events = bench.scratch(), np.arange(items + items // 20)
     columns = {"user_id": events // 40, "item_id": events * 7919 % items, "timestamp": events}
     pq.write_table(pa.table(columns), folder / "log.parquet")
-    _measured(command_line("prepare", folder / "log.parquet", "--out", folder / "data"))
+    _measured(command_line("prepare", folder / "log.parquet", "--out", folder / "data", options=AS_IN_THE_PAPER))
     options = {"base.max_epochs": 1, "base.batch_size": 4096, "adapter.max_epochs": 0, "validation.max_requests": 5000}
     seconds, _ = _measured(
         command_line("train", folder / "data", "--out", folder / "run", options=bench.options(options))

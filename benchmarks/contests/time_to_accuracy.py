@@ -20,7 +20,7 @@ from quorank.pipelines.evaluation.evaluate import evaluate
 from quorank.pipelines.runs.history import read_history
 from quorank.pipelines.train import train
 
-from .bench import LARGE, SMALL, Bench, Row, judged, quorank
+from .bench import AS_IN_THE_PAPER, LARGE, SMALL, Bench, Row, judged, quorank
 
 _MARGIN = 0.004
 """Quorank stops only when it validates this much better, so that a lucky validation cannot end its race."""
@@ -109,7 +109,15 @@ def _race(bench: Bench, log: str, peer: str, curve: list[dict[str, Any]]) -> Row
         return Row(label, "not reached", theirs, "", judged("5x", False))
 
     def both_commands() -> None:
-        quorank("prepare", source / "log.parquet", "--items", source / "items.parquet", "--out", folder / "data")
+        quorank(
+            "prepare",
+            source / "log.parquet",
+            "--items",
+            source / "items.parquet",
+            "--out",
+            folder / "data",
+            options=AS_IN_THE_PAPER,
+        )
         options = bench.options({"base.max_steps": steps, "adapter.max_epochs": 0})
         quorank("train", folder / "data", "--out", folder / "run", options=options)
 

@@ -11,6 +11,7 @@ from ..errors import QuorankError
 from ..hashing import combined, numbered
 from ..io.cells import Cells, is_list, numbers_of, split_cells
 from ..jagged import Jagged, list_lengths
+from ..moments import moment_starts
 from ..schema import PREFIXES, Feature
 from .columns import MISSING, keys_of
 
@@ -63,7 +64,12 @@ def time_gaps(times: Jagged, rows: np.ndarray, ends: np.ndarray, moments: np.nda
     return gaps
 
 
-def event_gaps(times: Jagged) -> np.ndarray:
-    """Measure the time to each event from the one before it in its row."""
+def exact_times(cells: Cells, times: np.ndarray) -> np.ndarray:
+    """Return the `times` that were read from cells, or for timestamps their own ticks, which may be finer."""
+    return np.asarray(cells.cast(pa.int64()).fill_null(0)) if pa.types.is_timestamp(cells.type) else times
+
+
+def event_gaps(times: Jagged, tied: np.ndarray) -> np.ndarray:
+    """Measure the time to each event from the moment before its own. `tied` marks the events that continue one."""
     rows = times.row_of_value
-    return time_gaps(times, rows, np.arange(len(rows)) - times.offsets[rows], times.values)
+    return time_gaps(times, rows, moment_starts(tied) - times.offsets[rows], times.values)

@@ -12,13 +12,14 @@ import pyarrow as pa
 
 from ..errors import QuorankError
 from ..features.columns import MISSING, keys_of
-from ..features.events import duplicate_events
+from ..features.events import cell_keys, duplicate_events, exact_times
 from ..hashing import combined
 from ..io.cells import Cells
 from ..io.filters import RowFilter
 from ..io.source import Source
 from ..io.times import parse_times, same_units
 from ..jagged import Jagged
+from ..moments import canonical_order, tied_events
 from ..schema import GAP, ITEM, TEXT_OPTIONS, USER, LogFormat, Schema
 from ..settings import TextFormat
 
@@ -78,6 +79,8 @@ class EventLog:
     events: pa.Table
     """The columns of the item and of the event features, in the order of `times`."""
     format: LogFormat
+    tied: np.ndarray
+    """Whether each event is simultaneous with the one before it."""
 
     @classmethod
     def read(
@@ -96,7 +99,8 @@ class EventLog:
                     f"{source.location}: column {field.name!r} has type {field.type}; ids must be integers or text"
                 )
         row_filter = RowFilter(schema.log.where, source)
-        names, parts = [user, item, time, *columns, *row_filter.columns], []
+        context = [f for f in schema.of("request") if f.column in schema.log.context and source.has(f.column)]
+        names, parts = [user, item, time, *columns, *(f.column for f in context), *row_filter.columns], []
         other_times, room = [], _OTHER_TIMES
         for batch in source.batches(names):
             batch = row_filter(batch, Counter())
@@ -119,16 +123,22 @@ class EventLog:
         user_keys, item_keys = (keys_of(table[name], name, exact=True) for name in (user, item))
         rows = np.flatnonzero((user_keys != MISSING) & (item_keys != MISSING) & np.asarray(times.is_valid()))
         times = np.asarray(times.fill_null(0))
-        # A timestamp may tell apart the events of one microsecond.
-        exact = (
-            np.asarray(table[time].cast(pa.int64()).fill_null(0)) if pa.types.is_timestamp(table[time].type) else times
-        )
+        exact = exact_times(table[time], times)
         rows = rows[np.lexsort((exact[rows], user_keys[rows]))]
+        if schema.log.simultaneous:
+
+            def keys_at(indices: np.ndarray) -> list[np.ndarray]:
+                chosen = rows[indices]
+                return [item_keys[chosen], *(cell_keys(table[name].take(chosen), name) for name in columns)]
+
+            rows = rows[canonical_order(tied_events(user_keys[rows], exact[rows]), keys_at)]
         pairs = combined(user_keys[rows], item_keys[rows])
-        rows = rows[~duplicate_events(pairs, times[rows], ((f, table[f.column].take(rows)) for f in features))]
+        telling = ((feature, table[feature.column].take(rows)) for feature in (*features, *context))
+        rows = rows[~duplicate_events(pairs, times[rows], telling)]
         keys, lengths = np.unique(user_keys[rows], return_counts=True)
         events = table.select(list(dict.fromkeys([item, *columns]))).take(rows)
-        return cls(keys, Jagged.from_lengths(times[rows], np.append(lengths, 0)), events, log_format)
+        tied = tied_events(user_keys[rows], exact[rows]) & schema.log.simultaneous
+        return cls(keys, Jagged.from_lengths(times[rows], np.append(lengths, 0)), events, log_format, tied)
 
     def rows_of(self, users: Cells) -> np.ndarray:
         """Return each user's row of `times`."""

@@ -15,12 +15,13 @@ import pyarrow.compute as pc
 from ..catalogue import Catalogue
 from ..errors import QuorankError
 from ..features.columns import MISSING, read_labels, request_numbers
-from ..features.events import cell_keys, event_gaps, events_before, time_gaps, value_keys
+from ..features.events import cell_keys, event_gaps, events_before, exact_times, time_gaps, value_keys
 from ..features.kinds import encode_features, kind_of
 from ..features.packed import PackedEncoder
 from ..hashing import combined
 from ..io.cells import CANDIDATES, LABELS, Cells, aligned, binary_labels, category_text, is_list, require_aligned
 from ..jagged import Jagged, list_lengths, offsets_of, ranges
+from ..moments import canonical_order, tied_events
 from ..requests import MAX_CANDIDATES, Requests, RequestSet, Values, take_values
 from ..schema import GAP, ITEM, USER, Feature, Schema, Scope
 from ..vocabulary import UNKNOWN
@@ -57,6 +58,7 @@ class Featurizer:
         }
         """By scope, the columns that `prepare` was given as features."""
         self._has_gaps = any(feature.column == GAP for feature in schema.features)
+        self._simultaneous = schema.log is not None and schema.log.simultaneous
         self.packed = None if schema.has_history else PackedEncoder(schema, catalogue, self.tally)
 
     @cached_property
@@ -364,19 +366,32 @@ class Featurizer:
     def _carried(self, table: pa.Table, moments: np.ndarray) -> _Histories:
         """Encode the histories that the requests carry, of which only the latest events are read."""
         history, rows = table[HISTORY], np.arange(len(table))
-        past = list_lengths(history)
-        end = np.minimum(past, self._max_history)
-        recent = ranges(offsets_of(past)[1:] - end, end)
+        lengths = list_lengths(history)
 
         def flat(name: str) -> Cells:
-            return aligned(table[name], past, name, HISTORY)
+            return aligned(table[name], lengths, name, HISTORY)
+
+        def keys_at(events: np.ndarray) -> list[np.ndarray]:
+            names = [HISTORY, *(f"history_{column}" for column in self.columns_of["event"])]
+            return [cell_keys(flat(name).take(events), name) for name in names]
+
+        past, times = lengths, None
+        if self._has_gaps:
+            times = Jagged.from_lengths(np.asarray(self._read_times(flat(HISTORY_TIME), HISTORY_TIME)), lengths)
+        if times is not None and self._simultaneous:
+            # An event at the request's own time is simultaneous with it, and so is not in its history.
+            at_request = times.values == moments[times.row_of_value]
+            past = lengths - times.keep(at_request).lengths
+        end = np.minimum(past, self._max_history)
+        recent = ranges(offsets_of(lengths)[:-1] + past - end, end)
 
         between, until = None, None
-        if self._has_gaps:
-            times = Jagged.from_lengths(np.asarray(self._read_times(flat(HISTORY_TIME), HISTORY_TIME)), past)
-            between, until = event_gaps(times)[recent], time_gaps(times, rows, past, moments)
-            if (between < 0).any() or (until < 0).any():
+        if times is not None:
+            tied = tied_events(times.row_of_value, exact_times(flat(HISTORY_TIME), times.values)) & self._simultaneous
+            between, until = event_gaps(times, tied)[recent], time_gaps(times, rows, past, moments)
+            if (between < 0).any() or (time_gaps(times, rows, lengths, moments) < 0).any():
                 raise QuorankError(f"{HISTORY_TIME} must run from the oldest event on, and end by the request's time")
+            recent = canonical_order(tied, keys_at)[recent]
         items = Jagged.from_lengths(self._items(pc.list_flatten(history).take(recent), HISTORY), end)
         values = self._encode("event", lambda column: flat(f"history_{column}").take(recent), between)
         return _Histories(items, rows, end, past, values, until)
@@ -385,7 +400,8 @@ class Featurizer:
     def _encoded_log(self) -> tuple[Jagged, Values, _Matches]:
         assert self.log is not None
         column, events = self.schema.feature(ITEM).column, self.log.events
-        values, matches = self._matched("event", events.column, event_gaps(self.log.times) if self._has_gaps else None)
+        gaps = event_gaps(self.log.times, self.log.tied) if self._has_gaps else None
+        values, matches = self._matched("event", events.column, gaps)
         return Jagged(self._items(events[column], column), self.log.times.offsets), values, matches
 
     def _logged(self, log: EventLog, users: Cells, moments: np.ndarray) -> _Histories:

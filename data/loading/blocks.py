@@ -7,10 +7,11 @@ from typing import Protocol
 import numpy as np
 import pyarrow as pa
 
-from ..jagged import Jagged, ranges
+from ..jagged import Jagged, offsets_of, ranges
+from ..moments import moment_starts
 from ..requests import Requests, RequestSet, stored_features, take_values
 from ..settings import MAX_HISTORY
-from .sampler import Sampler, Seen
+from .sampler import EventDraws, FairSampler, Sampler, Seen
 
 
 class Block(Protocol):
@@ -33,53 +34,64 @@ class EventOrder:
     share: float = 1.0
     """Take only this share of a block's targets: those of its first users, who are a random sample."""
 
-    def lay_out(self, lengths: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return each target's row, and the start and end of its history. The target is the event at the end."""
-        targets = np.maximum(lengths - 1, 0)
-        targets = np.diff(np.minimum(targets.cumsum(), math.ceil(self.share * targets.sum())), prepend=0)
+    def lay_out(self, earlier: Jagged, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Return the index of each target among the events, and where in its row its history starts.
+
+        `earlier` has a row for each user, and counts each event's predecessors. An event with any is a target.
+        """
+        targets = np.flatnonzero(earlier.values)
+        targets = targets[: math.ceil(self.share * len(targets))]
+        row, end = earlier.row_of_value[targets], earlier.values[targets]
         if self.shared:
-            return self._windows(targets, rng)
-        row, end = np.repeat(np.arange(len(lengths)), targets), ranges(np.ones_like(targets), targets)
+            chosen, start = self._windows(row, end, len(earlier), rng)
+            return targets[chosen], start
         chosen = np.arange(len(row))
         if self.per_user is not None:
-            priority = rng.exponential(size=len(row)) * (lengths[row] - end) ** 2.0
-            chosen = np.argsort(priority, kind="stable")[: len(lengths) * self.per_user]
+            priority = rng.exponential(size=len(row)) * (earlier.lengths[row] - end) ** 2.0
+            chosen = np.argsort(priority, kind="stable")[: len(earlier) * self.per_user]
         chosen = rng.permutation(chosen)
-        return row[chosen], np.maximum(end[chosen] - self.max_history, 0), end[chosen]
+        return targets[chosen], np.maximum(end[chosen] - self.max_history, 0)
 
-    def _windows(self, targets: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        width = self.max_history
-        windows = -(-targets // width)
+    def _windows(
+        self, row: np.ndarray, end: np.ndarray, users: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Put each target into the window where its history ends. Return their shuffled order and window starts."""
+        width, longest = self.max_history, np.zeros(users, np.int64)
+        np.maximum.at(longest, row, end)
+        windows = -(-longest // width)
         # The fewest windows that cover a user leave some slack; shifting the cuts by it varies the histories.
-        shift = rng.integers(0, windows * width - targets + 1)
-        row = np.repeat(np.arange(len(targets)), windows)
-        cut = ranges(np.zeros_like(windows), windows) * width - shift[row]
-        order = rng.permutation(len(row))
-        row, cut = row[order], cut[order]
-        start = np.maximum(cut, 0)
-        size = np.minimum(cut + width, targets[row]) - start
-        return np.repeat(row, size), np.repeat(start, size), ranges(start + 1, size)
+        shift = rng.integers(0, windows * width - longest + 1)[row]
+        window = (end - 1 + shift) // width
+        sizes = np.bincount(offsets_of(windows)[row] + window, minlength=windows.sum())
+        order = rng.permutation(len(sizes))
+        chosen = ranges(offsets_of(sizes)[order], sizes[order])
+        return chosen, np.maximum(window * width - shift, 0)[chosen]
 
 
 class EventBlock:
     """This block holds users' sequences. Each target is an event among freshly drawn negatives."""
 
-    def __init__(self, table: pa.Table, order: EventOrder, sampler: Sampler, key: int) -> None:
-        self._events = Jagged.from_arrow(table["items"])
+    def __init__(self, table: pa.Table, order: EventOrder, sampler: Sampler | FairSampler, key: int) -> None:
+        self._events = events = Jagged.from_arrow(table["items"])
         self._users, self._features = np.asarray(table["user"]), stored_features(table)
-        self._seen = Seen(self._events)
-        self._row, self._start, self._end = order.lay_out(self._events.lengths, np.random.default_rng(key))
-        self._shared, self._sampler, self._key = order.shared, sampler, key
+        tied = np.zeros(len(events.values), bool)
+        if "tied" in table.column_names:
+            tied = Jagged.from_arrow(table["tied"]).values
+        rows = events.row_of_value
+        earlier = Jagged(moment_starts(tied) - events.offsets[rows], events.offsets)
+        self._event, self._start = order.lay_out(earlier, np.random.default_rng(key))
+        self._row, self._end = rows[self._event], earlier.values[self._event]
+        self._shared, self._draws, self._key = order.shared, EventDraws(sampler, events, tied), key
 
     def requests(self, start: int, stop: int) -> Requests:
         row, first, end = self._row[start:stop], self._start[start:stop], self._end[start:stop]
         closes = np.ones(len(row), bool)
         if self._shared:
             closes[:-1] = (row[1:] != row[:-1]) | (first[1:] != first[:-1])
-        event = self._events.offsets[row] + end
-        draw = self._sampler.draw(self._seen, row, self._events.values[event], self._key, event)
+        event = self._event[start:stop]
+        draw = self._draws.draw(event, self._key, event)
         lengths = end[closes] - first[closes]
-        history = ranges(event[closes] - lengths, lengths)
+        history = ranges(self._events.offsets[row[closes]] + first[closes], lengths)
         rows = {"request": event, "event": history}
         return Requests(
             sequences=Jagged.from_lengths(self._events.values[history], lengths),

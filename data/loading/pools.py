@@ -1,4 +1,4 @@
-"""The item pools that negatives are drawn from. They hold only items with training events."""
+"""The item pools that negatives are drawn from. They hold only items with events in one split."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -29,7 +29,7 @@ class Pools(NamedTuple):
 
     @classmethod
     def build(cls, counts: np.ndarray, categories: Jagged) -> "Pools":
-        """Build the pools from each item's training count and its category indices."""
+        """Build the pools from each item's count of events and its category indices."""
         item, category = categories.row_of_value, categories.values
         sizes = np.bincount(category[counts[item] > 0], minlength=int(category.max()) + 1)
         large = sizes > SMALL_CATEGORY

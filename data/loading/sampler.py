@@ -1,4 +1,4 @@
-"""Candidate sets for logged events: the event's item, then distinct negatives that its user has not seen."""
+"""Candidate sets for logged events: the event's item, then distinct negatives."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -7,9 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
+from ..dataset import Dataset
 from ..hashing import Integer, below, mix, slot_of
 from ..jagged import Jagged
 from ..requests import PADDING
+from ..schema import ITEM
 from .pools import Pools
 
 _TRIES = 48
@@ -39,7 +41,7 @@ class Draw(NamedTuple):
     """[targets, 1 + negatives], the positive first."""
     source: np.ndarray
     fallbacks: int
-    """Requests whose pool ran out, so that they took negatives from the whole catalogue or have fewer."""
+    """Requests whose pool ran out, so that they took negatives from a wider one or have fewer."""
 
     @property
     def labels(self) -> np.ndarray:
@@ -81,6 +83,64 @@ class Sampler:
         return Draw(candidates, source, fallbacks)
 
 
+@dataclass(frozen=True)
+class FairSampler:
+    """A fair sampler draws negatives from other users' events of the positive's own split.
+
+    If users pick items at random, a negative then has the same law as the positive: it is as likely to lack training
+    events, to be in the history, and to be of any category. Each request draws either by event or by distinct item.
+    """
+
+    pools: Pools
+    """The items of the split's events. Only the last pool, which has them all, is used."""
+    counts: np.ndarray
+    """Each item's events in the split."""
+    negatives: int
+    repeats: bool
+    """Whether a positive may be an item that its user has had. Only then may a negative be one."""
+
+
+def training_sampler(data: Dataset, negatives: int) -> Sampler | FairSampler:
+    """Make the sampler that the data was prepared for."""
+    pools = Pools.read(data.folder / "pools")
+    if data.manifest.options.get("sampler") == "fair":
+        return FairSampler(pools, data.catalogue.counts(ITEM), negatives, data.manifest.repeats)
+    return Sampler(pools, negatives)
+
+
+class EventDraws:
+    """This applies a sampler to some users' events, and knows which items each event's negatives must avoid."""
+
+    def __init__(
+        self, sampler: Sampler | FairSampler, events: Jagged, tied: np.ndarray, in_split: np.ndarray | None = None
+    ) -> None:
+        """`tied` marks the events that continue a moment, and `in_split` those of the sampler's split, if not all."""
+        self._sampler, self._items, self._user = sampler, events.values, events.row_of_value
+        if isinstance(sampler, FairSampler) and sampler.repeats:
+            moments = Jagged(events.values, np.append(np.flatnonzero(~tied), len(tied)))
+            self._avoided, self._avoided_row = Seen(moments), np.cumsum(~tied) - 1
+            self._own = Seen(events if in_split is None else events.keep(in_split))
+            self._tallies = _tallies(self._own.items, self._own.offsets, self._own.slots)
+        else:
+            self._avoided, self._avoided_row = Seen(events), self._user
+            self._own, self._tallies = self._avoided, np.zeros(0, np.int32)
+
+    def draw(self, events: np.ndarray, key: int, counters: np.ndarray) -> Draw:
+        """Draw for the events at the given indices. An event's negatives depend only on `key` and its own counter."""
+        sampler, avoided, own = self._sampler, self._avoided, self._own
+        if isinstance(sampler, Sampler):
+            return sampler.draw(avoided, self._user[events], self._items[events], key, counters)
+        candidates = np.full((len(events), 1 + sampler.negatives), PADDING, np.int32)
+        candidates[:, 0] = self._items[events]
+        source = np.empty(len(events), np.int8)
+        fallbacks = _draw_fairly(
+            sampler.pools, sampler.counts, avoided.offsets, avoided.slots, self._avoided_row[events],
+            own.offsets, own.slots, self._tallies, self._user[events],
+            key, counters.astype(np.int64), candidates, source,
+        )  # fmt: skip
+        return Draw(candidates, source, fallbacks)
+
+
 @njit(inline="always", cache=True)
 def _probe(slots: np.ndarray, start: Integer, size: Integer, item: Integer) -> np.int64:
     """The slot that holds `item`, or the free one where it belongs."""
@@ -98,6 +158,79 @@ def _hash_sets(items: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         for at in range(offsets[row], offsets[row + 1]):
             slots[_probe(slots, start, size, items[at])] = items[at]
     return slots
+
+
+@njit(inline="always", cache=True)
+def _slot_in_row(offsets: np.ndarray, slots: np.ndarray, row: Integer, item: Integer) -> np.int64:
+    """Probe the hash set of one row of a `Seen`, which must not be empty."""
+    return _probe(slots, _SLOTS_PER_EVENT * offsets[row], _SLOTS_PER_EVENT * (offsets[row + 1] - offsets[row]), item)
+
+
+@njit(nogil=True, cache=True)
+def _tallies(items: np.ndarray, offsets: np.ndarray, slots: np.ndarray) -> np.ndarray:
+    """Count how often each slot's item occurs in its row."""
+    tallies = np.zeros(len(slots), np.int32)
+    for row in range(len(offsets) - 1):
+        for at in range(offsets[row], offsets[row + 1]):
+            tallies[_slot_in_row(offsets, slots, row, items[at])] += 1
+    return tallies
+
+
+@njit(nogil=True, cache=True)
+def _draw_fairly(
+    pools: Pools,
+    counts: np.ndarray,
+    avoided_offsets: np.ndarray,
+    avoided_slots: np.ndarray,
+    avoided_rows: np.ndarray,
+    own_offsets: np.ndarray,
+    own_slots: np.ndarray,
+    own_tallies: np.ndarray,
+    users: np.ndarray,
+    key: int,
+    counters: np.ndarray,
+    candidates: np.ndarray,
+    source: np.ndarray,
+) -> int:
+    """Fill in `candidates` and `source`, and count fallbacks. `own_tallies` is empty if all own items are avoided."""
+    items, starts, accept, alias, _, _ = pools
+    first, size = starts[-2], starts[-1] - starts[-2]
+    taken = np.empty(8 * candidates.shape[1], np.int32)
+    fallbacks = 0
+    for target in range(len(users)):
+        stream, positive = mix(key, counters[target]), candidates[target, 0]
+        popular = below(mix(stream, 0), 2) == 1
+        source[target] = int(popular)
+
+        taken[:] = PADDING
+        taken[_probe(taken, 0, len(taken), positive)] = positive
+        filled, failures, fell_back, tick = 1, 0, False, 0
+        while filled < candidates.shape[1]:
+            tick += 3
+            bits = mix(stream, tick)
+            at = first + below(bits, size)
+            item = alias[at] if popular and (bits & np.uint64(0xFFFFFF)) * 2.0**-24 >= accept[at] else items[at]
+            position = _probe(taken, 0, len(taken), item)
+            avoided = avoided_slots[_slot_in_row(avoided_offsets, avoided_slots, avoided_rows[target], item)] == item
+            fresh = taken[position] != item and not avoided
+            if fresh and len(own_tallies):
+                # The user's own events are taken out of the pool, or they would make the history's items likelier.
+                own = own_tallies[_slot_in_row(own_offsets, own_slots, users[target], item)]
+                if own:
+                    fresh = below(mix(stream, tick + 2), counts[item]) >= own if popular else counts[item] > own
+            if fresh:
+                candidates[target, filled] = taken[position] = item
+                filled, failures = filled + 1, 0
+                continue
+            failures += 1
+            if failures == _TRIES:
+                # A shorter set is better than one topped up with items from outside the split.
+                failures, fell_back = 0, True
+                if not popular:
+                    break
+                popular = False
+        fallbacks += fell_back
+    return fallbacks
 
 
 @njit(nogil=True, cache=True)

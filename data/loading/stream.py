@@ -14,7 +14,7 @@ from ..hashing import key_of
 from ..requests import Requests
 from .blocks import Block, EventBlock, EventOrder, RequestBlock, ResampledBlock
 from .epoch import EpochPlan
-from .sampler import Sampler
+from .sampler import FairSampler, Sampler
 
 T = TypeVar("T")
 S = TypeVar("S")
@@ -69,7 +69,13 @@ class Stream:
 
 
 def training_stream(
-    data: Dataset, order: EventOrder, sampler: Sampler, batch_size: int, seed: int, rank: int = 0, ranks: int = 1
+    data: Dataset,
+    order: EventOrder,
+    sampler: Sampler | FairSampler,
+    batch_size: int,
+    seed: int,
+    rank: int = 0,
+    ranks: int = 1,
 ) -> Stream:
     """Stream training events, each among freshly drawn negatives."""
 

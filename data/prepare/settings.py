@@ -52,6 +52,8 @@ class PrepareSettings(TextFormat):
 
     auto is time for logged requests and for a table with a time, last for other logs, and random for other tables.
     """
+    ties: Literal["simultaneous", "file"] = "simultaneous"
+    """Whether a user's events of one time are simultaneous, so that none is in another's history, or in file order."""
     split_by: str | None = None
     """A table's column, such as the user, whose values must not span splits."""
     validation_from: str | None = None
@@ -74,6 +76,8 @@ class PrepareSettings(TextFormat):
     """A strptime format such as %d/%m/%Y, for dates that could be read in two ways."""
     negatives: PositiveInt = Field(default=19, le=MAX_NEGATIVES)
     """Negatives in each validation and test request."""
+    sampler: Literal["fair", "mixer"] = "fair"
+    """How negatives are drawn, in training too: from other users' events of the same split, or as Ada-Ranker does."""
     seed: int = 0
     """For those negatives, and for a table's split."""
     memory_limit: Bytes = Field(default="2GiB", validate_default=True)  # pyright: ignore[reportAssignmentType]

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ...data.transforms import LIST_FILE, FeatureList
-from ..evaluation.results import GAIN, NO_HISTORY, Evaluation, title_of
+from ..evaluation.results import GAIN, NO_HISTORY, Evaluation, later_training_note, title_of
 
 if TYPE_CHECKING:
     from ...data.dataset import Report
@@ -54,13 +54,15 @@ def data_report(report: Report, folder: Path, sizes: Plan) -> None:
             "ids": f"{report.users:,} users, {report.items:,} items",
             "requests": ", ".join(f"{count:,} {split}" for split, count in counts.items() if split != "logged"),
             "tables": f"{qr} with the default settings, {full} without QR",
-            "tied times": f"{report.tied_share:.1%} of events, kept in file order",
+            "tied times": f"{report.tied_share:.1%} of events are at the time of the user's previous one",
             "repeats": f"{report.repeat_share:.1%} of events are of an item that the user had before",
-            "short pools": f"{report.sampler_fallbacks:,} held-out requests ran out of negatives in a category",
+            "short pools": f"{report.sampler_fallbacks:,} held-out requests ran out of negatives in their pool",
         }
     )
     for note in report.notes:
         print(note)
+    if report.later_training_share:
+        print(later_training_note(report.later_training_share))
 
 
 def table_report(report: Report, folder: Path, schema: Schema) -> None:
@@ -118,6 +120,8 @@ def evaluation(result: Evaluation) -> None:
     if gains := result.systems.get(GAIN):
         metric, gain = next(iter(gains.items()))
         print(f"The adapter's gain in {title_of(metric)}: {gain} (95%, paired)")
+    if result.later_training_share:
+        print(later_training_note(result.later_training_share))
 
 
 def study(result: Outcome, folder: Path) -> None:

@@ -65,7 +65,10 @@ def evaluate_on_ranks(
         if ALL in resampled:
             samplers[name] = resampled[ALL]
     skipped = seen - results[ALL].requests + featurizer.tally["left out"]
-    return Evaluation(**dict(results[ALL]), on=on, skipped=skipped, slices=slices, samplers=samplers)
+    later = run.data.manifest.report.later_training_share if split == "test" and not file else None
+    return Evaluation(
+        **dict(results[ALL]), on=on, skipped=skipped, slices=slices, samplers=samplers, later_training_share=later
+    )
 
 
 def _from_split(run: Run, world: World, split: Split) -> Iterator[Requests]:

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .pages import PLOT_STYLE, page, svg, table
-from .results import ADAPTED, BASE, GAIN, NO_HISTORY, POPULARITY, Evaluation, Scores, title_of
+from .results import ADAPTED, BASE, GAIN, NO_HISTORY, POPULARITY, Evaluation, Scores, later_training_note, title_of
 
 _COLOURS = {POPULARITY: "#8a8f98", BASE: "#2166ac", ADAPTED: "#d6604d", GAIN: "#1b7837", "adapter": "#d6604d"}
 
@@ -28,6 +28,7 @@ def render_report(name: str, result: Evaluation, history: Sequence[Mapping[str, 
             f"<p>{result.requests:,} requests of <b>{escape(result.on)}</b>.{skipped} {_verdict(result)} "
             "Intervals are 95%, over requests; they do not cover the variation between training runs.</p>",
             table(["", *metrics], overall),
+            f"<p>{later_training_note(result.later_training_share)}</p>" if result.later_training_share else "",
             f"<p>The rows{NO_HISTORY} are a control: the same models, shown no history. "
             "What the adapter gains there comes from recognising how the candidates were drawn.</p>"
             if of_log

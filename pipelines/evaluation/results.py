@@ -13,6 +13,14 @@ def title_of(metric: str) -> str:
     return metric.replace("_", " ") if "_" in metric or "@" in metric else metric.upper()
 
 
+def later_training_note(share: float) -> str:
+    """Say how much of the future a model was trained on, when each user's last events are held out."""
+    return (
+        f"{share:.0%} of training events are later than a given test event, which can flatter the test figures; "
+        "prepare with --split time to rule that out."
+    )
+
+
 class Estimate(BaseModel):
     """An estimate is a metric's value with its margin of error."""
 
@@ -47,3 +55,5 @@ class Evaluation(Scores):
     slices: dict[str, dict[str, Scores]]
     samplers: dict[str, Scores]
     """The same positives among the negatives of samplers that training never saw."""
+    later_training_share: float | None = None
+    """On the test split of `--split last`, the share of training events that are later than a given test event."""

@@ -11,8 +11,7 @@ from ...data.batch import Batch
 from ...data.collate import IdDropout
 from ...data.hashing import key_of
 from ...data.loading.blocks import EventOrder
-from ...data.loading.pools import Pools
-from ...data.loading.sampler import Sampler
+from ...data.loading.sampler import training_sampler
 from ...data.loading.stream import prefetch, stored_stream, training_stream
 from ..runs.run import Run
 from ..runtime.world import World
@@ -49,7 +48,7 @@ class Feed:
             self._stream = stored_stream(data, run.split_of(stage), history, settings.data.sample, *share)
         else:
             order = EventOrder(history, self._shared, settings.targets_per_user(stage), settings.data.sample)
-            sampler = Sampler(Pools.read(data.folder / "pools"), settings.data.negatives)
+            sampler = training_sampler(data, settings.data.negatives)
             self._stream = training_stream(data, order, sampler, *share)
         self.steps_per_epoch = self._stream.steps_per_epoch
 

@@ -202,7 +202,7 @@ def test_a_feature_of_the_wrong_scope_is_refused(tmp_path, options, message):
 def test_lists_and_impressions_give_the_same_data(shop, tmp_path):
     pq.write_table(pa.Table.from_pylist(as_lists(shop.events, shop.shown)), tmp_path / "lists.parquet")
     features = {"context": ("device",), "event_features": ("action", "dwell"), "candidate_features": ("price", "badge")}
-    data = prepared(tmp_path, shop.log, requests=tmp_path / "lists.parquet", **features, **CUTOFFS)
+    data = prepared(tmp_path, shop.log, requests=tmp_path / "lists.parquet", **features, **CUTOFFS, ties="file")
     ours, theirs = (described(RequestSet.from_arrow(pq.read_table(d.folder / "test"))) for d in (data, shop.data))
     assert ours == theirs
 

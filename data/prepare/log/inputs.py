@@ -31,6 +31,7 @@ _FIXED = (
     "item_features",
     "user_features",
     "list_separator",
+    "ties",
 )
 
 

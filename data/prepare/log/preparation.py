@@ -9,19 +9,21 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...catalogue import Catalogue
-from ...dataset import CLEAN_LOG, FINAL, TRAIN, Report
+from ...dataset import CLEAN_LOG, FINAL, TEST, TRAIN, Report
 from ...errors import QuorankError
+from ...features.columns import keys_of
 from ...features.kinds import encode_features
 from ...folders import publishing
 from ...io.times import read_cutoffs
 from ...jagged import Jagged
 from ...loading.pools import Pools
-from ...loading.sampler import Sampler
+from ...loading.sampler import FairSampler, Sampler
 from ...requests import Values
 from ...schema import GAP, ITEM, TEXT_OPTIONS, USER, Feature, LogFormat, Objective, Schema, Scope
 from ...vocabulary import Vocabulary
 from ..parts import write_manifest
 from .attributes import Attribute, FeatureFitter, by_index, infer_kind
+from .context import check_context
 from .inputs import Inputs
 from .listed import add_listed
 from .splitting import GAP_COLUMN, Splitter, block_size, whole_users
@@ -29,6 +31,9 @@ from .staging import Staging, connect, parquet_view
 from .writing import SplitWriter
 
 _HELD_OUT_FROM = (0.8, 0.9)
+_RARE_REPEATS = 0.001
+"""With at most this share of repeats among the training events, users are taken not to come back to an item."""
+_TEST_TIMES = 10_000
 _ROW_SCOPES: tuple[Scope, ...] = ("request", "event", "candidate")
 
 
@@ -60,6 +65,11 @@ class _Preparation:
         self.earlier = inputs.earlier.catalogue if inputs.earlier else None
         self.staging = Staging(db, inputs.earlier)
         self.edges = dict(inputs.earlier.schema.edges) if inputs.earlier else {}
+        self.simultaneous = self.settings.ties == "simultaneous"
+        self.context = (
+            [] if inputs.logged else [f for f in inputs.row_features if f.scope == "request" and f.column != GAP]
+        )
+        """The context columns that are in the log itself."""
 
     def run(self) -> Report:
         for table, rows in {"events": self.inputs.events, "impressions": self.inputs.impressions}.items():
@@ -70,12 +80,13 @@ class _Preparation:
                 if feature.scope == "request" and feature.column != GAP:
                     self.staging.share_within_requests(feature.name, feature.column)
         tally = self._write_clean_log()
-        notes = self._add_attributes() + self._check_requests()
+        notes = self._add_attributes() + self._check_requests() + self._check_context()
         if tally.kept_training:
             notes.append(
                 f"{tally.kept_training:,} rows are not held out, because the earlier data trained on or after them"
             )
-        writer = self._write_splits()
+        repeats = bool(tally.training_repeats > _RARE_REPEATS * tally.item_counts.sum())
+        writer = self._write_splits(tally, repeats)
         report = Report(
             rows_read=self.staging.rows_read,
             dropped=dict(sorted((+self.staging.dropped).items())),
@@ -87,8 +98,11 @@ class _Preparation:
             tied_share=tally.ties / tally.events,
             repeat_share=tally.repeats / tally.events,
             sampler_fallbacks=writer.fallbacks,
+            later_training_share=self._later_training_share() if tally.cutoffs is None else None,
             notes=notes,
         )
+        if self.simultaneous and tally.ties and not self.inputs.logged and not report.requests["train"]:
+            report.notes.append("no training event has an earlier one; if the file's order is true, give --ties file")
         if self.inputs.logged and not report.requests["logged"]:
             raise QuorankError("no logged request with both a positive and a negative is left to train on")
         earlier = self.inputs.earlier
@@ -97,6 +111,7 @@ class _Preparation:
             self._schema(),
             category=self.inputs.category.name if self.inputs.category else None,
             logged=self.inputs.logged,
+            repeats=repeats,
             ancestors=[*earlier.manifest.ancestors, earlier.manifest.fingerprint] if earlier else [],
             options=self.inputs.options,
             sources=writer.sources,
@@ -119,6 +134,8 @@ class _Preparation:
                 request_reading=staging.readings["impressions"],
                 where=settings.where,
                 **settings.model_dump(include=TEXT_OPTIONS),
+                simultaneous=self.simultaneous,
+                context=tuple(feature.column for feature in self.context),
             ),
             listed=self.inputs.listed,
             edges=self.edges,
@@ -148,14 +165,14 @@ class _Preparation:
         return self.db.sql(f"SELECT quantile_disc(time, {levels}) {targets}").fetchall()[0][0]
 
     def _unfitted(self, attribute: Attribute) -> Feature:
-        """Describe an event feature well enough to compare its cells. Only text can spell one value in two ways."""
+        """Describe a feature of the log well enough to compare its cells. Only text can spell one value in two ways."""
         name, column, separator = attribute.name, attribute.column, self.settings.list_separator
         if self.earlier and name in self.earlier.features:
             return self.earlier.features[name]
         kind = attribute.kind
         if kind is None and (texts := self.staging.distinct_texts(name)) is not None:
             kind = infer_kind(column, texts, separator)
-        return Feature(name=name, scope="event", kind=kind or "categorical", column=column, separator=separator)
+        return Feature(name=name, scope=attribute.scope, kind=kind or "categorical", column=column, separator=separator)
 
     def _write_clean_log(self) -> Splitter:
         """Write the sorted, split rows, one row group a block, and add the id fields."""
@@ -165,9 +182,14 @@ class _Preparation:
         of_events = [self._unfitted(f) for f in self.inputs.row_features if f.scope == "event" and f.column != GAP]
         splitter = Splitter(item_counts, user_counts, staging.dropped, self._cutoffs(), self.fold, of_events)
         shown = (np.zeros_like(item_counts), np.zeros_like(user_counts)) if self.inputs.logged else None
-        splitter.shown = shown
+        splitter.shown, splitter.context = shown, [self._unfitted(feature) for feature in self.context]
+        if self.simultaneous:
+            splitter.item_keys = np.zeros(len(item_counts), np.uint64)
+            splitter.item_keys[items.indices] = keys_of(items.ids, self.settings.item, exact=True)
         writer = None
-        for block in filter(len, map(splitter, whole_users(staging.sorted_rows(), block_size(staging.rows)))):
+        for block in filter(
+            len, map(splitter, whole_users(staging.sorted_rows(self.simultaneous), block_size(staging.rows)))
+        ):
             writer = writer or pq.ParquetWriter(
                 self.folder / CLEAN_LOG, block.schema, compression="zstd", use_dictionary=False, write_statistics=False
             )
@@ -233,16 +255,41 @@ class _Preparation:
             notes.append(f"the rows of one request lie up to {apart} apart, and it counts as made at its first")
         return notes
 
-    def _write_splits(self) -> SplitWriter:
+    def _check_context(self) -> list[str]:
+        """Refuse a context column that gives the target away. Data that is appended to has had its columns accepted."""
+        notes = []
+        for attribute in [] if self.inputs.earlier else self.context:
+            notes += check_context(self.db, self.catalogue.features[attribute.name], self.simultaneous)
+        return notes
+
+    def _later_training_share(self) -> float | None:
+        """Measure the share of training events that are later than a test request, as a mean over those requests."""
+        of_requests = "AND request = file_row_number" if self.inputs.logged else ""
+        query = f"SELECT time FROM clean WHERE split = {TEST} {of_requests} ORDER BY time"
+        tests = np.asarray(self.db.sql(query).to_arrow_table()["time"])
+        if not len(tests):
+            return None
+        tests = tests[:: len(tests) // _TEST_TIMES + 1].copy()
+        of_events = "AND request IS NULL" if self.inputs.logged else ""
+        batches = self.db.sql(f"SELECT time FROM clean WHERE split = {TRAIN} {of_events}").to_arrow_reader()
+        pairs = sum(int(tests.searchsorted(np.asarray(batch["time"])).sum()) for batch in batches)
+        return pairs / (len(tests) * int(self.catalogue.counts(ITEM).sum()))
+
+    def _write_splits(self, tally: Splitter, repeats: bool) -> SplitWriter:
+        settings, earlier = self.settings, self.inputs.earlier
         counts, category = self.catalogue.counts(ITEM), self.inputs.category
         none = Jagged.singles(np.zeros(len(counts), np.int32))
         pools = Pools.build(counts, self.catalogue.cells(category.name, np.arange(len(counts))) if category else none)
         pools.write(self.folder / "pools")
-        if self.fold == FINAL and self.inputs.earlier:  # The test requests must keep their negatives.
-            pools = Pools.read(self.inputs.earlier.folder / "pools")
-        writer = SplitWriter(
-            self.folder, Sampler(pools, self.settings.negatives), self.settings.seed, self.inputs.logged
-        )
+        if self.fold == FINAL and earlier:  # The test requests must keep their negatives.
+            pools, repeats = Pools.read(earlier.folder / "pools"), earlier.manifest.repeats
+        fair = {
+            split: FairSampler(Pools.build(events, none), events, settings.negatives, repeats)
+            for split, events in tally.held_out_counts.items()
+            if settings.sampler == "fair" and not self.inputs.logged and events.any()
+        }
+        mixer = Sampler(pools, settings.negatives)
+        writer = SplitWriter(self.folder, mixer, fair, settings.seed, self.inputs.logged, self.simultaneous)
         schema = self._schema()
         with pq.ParquetFile(self.folder / CLEAN_LOG) as file:
             for group in range(file.num_row_groups):

@@ -2,20 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
-from ...dataset import FINAL, TEST, TRAIN
+from ...dataset import FINAL, TEST, TRAIN, VALIDATION
 from ...errors import QuorankError
-from ...features.events import duplicate_events, time_gaps
+from ...features.events import cell_keys, duplicate_events, time_gaps
 from ...hashing import numbered, uniforms
 from ...jagged import Jagged, offsets_of
+from ...moments import canonical_order, moment_starts, tied_events
 from ...schema import Feature
 
 GAP_COLUMN = "gap"
-"""Of the clean log: the time since the user's previous event."""
+"""Of the clean log: the time since the user's previous moment."""
 EVENT = -1
 """The request number of a row that is an event."""
 MAX_LOGGED_CANDIDATES = 10_000
@@ -37,6 +38,17 @@ def request_column(block: pa.Table) -> np.ndarray:
     """Return each row's request number, which is `EVENT` for an event."""
     logged = "request" in block.column_names
     return np.asarray(block["request"].fill_null(EVENT)) if logged else np.full(len(block), EVENT)
+
+
+def tied_rows(block: pa.Table, simultaneous: bool) -> np.ndarray:
+    """Mark each event that is simultaneous with the row before it, which is an event too."""
+    if not simultaneous:
+        return np.zeros(len(block), bool)
+    event = request_column(block) == EVENT
+    tied = tied_events(np.asarray(block["user"]), np.asarray(block["time"])) & event & np.roll(event, 1)
+    if "ns" in block.column_names:
+        tied &= np.diff(np.asarray(block["ns"].fill_null(0)), prepend=0) == 0
+    return tied
 
 
 def whole_users(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.Table]:
@@ -74,27 +86,37 @@ class Splitter:
     """Their columns have their names. With any, rows get their time gaps too."""
     shown: tuple[np.ndarray, np.ndarray] | None = None
     """Counts the training requests that each item is shown in, and that each user makes."""
+    context: Sequence[Feature] = ()
+    """The context features whose columns are in the log itself."""
+    item_keys: np.ndarray | None = None
+    """A hash of each item's id, which orders simultaneous events. None keeps events of one time in file order."""
+    held_out_counts: dict[int, np.ndarray] = field(init=False)
+    """Each item's events in the validation split and in the test split."""
     rows: int = 0
     events: int = 0
     users: int = 0
     ties: int = 0
     repeats: int = 0
+    training_repeats: int = 0
     kept_training: int = 0
 
+    def __post_init__(self) -> None:
+        self.held_out_counts = {split: np.zeros_like(self.item_counts) for split in (VALIDATION, TEST)}
+
     def __call__(self, block: pa.Table) -> pa.Table:
-        block = self._without_duplicates(block)
+        block = self._without_duplicates(self._in_canonical_order(block))
         logged = "request" in block.column_names
         if logged:
             block = self._with_usable_requests(self._without_repeated_impressions(block))
         user, item, time = (np.asarray(block[name]) for name in ("user", "item", "time"))
         request = request_column(block)
-        event = request == EVENT
+        event, tied = request == EVENT, tied_rows(block, self.item_keys is not None)
         if self.fold == FINAL:
             split = np.where(np.asarray(block["earlier_split"]) == TEST, TEST, TRAIN)
         elif self.cutoffs is not None:
             split = np.searchsorted(self.cutoffs, time, side="right")
         else:
-            split = _last_two(user, request == self.rows + np.arange(len(block)) if logged else event, self.fold)
+            split = _last_two(user, request == self.rows + np.arange(len(block)) if logged else ~tied, self.fold)
         if self.fold:
             block = block.drop_columns("earlier_split")
         elif "earlier_split" in block.column_names:
@@ -103,12 +125,16 @@ class Splitter:
                 offsets_of(np.asarray(block["earlier_split"].fill_null(TEST)) == TRAIN),
                 run_lengths(user),
             )
-            known = np.repeat(trained[offsets_of(lengths)[1:]], lengths) > trained[:-1]
+            known = np.repeat(trained[offsets_of(lengths)[1:]], lengths) > trained[moment_starts(tied)]
             self.kept_training += int(np.count_nonzero(split[known]))
             split[known], block = TRAIN, block.drop_columns("earlier_split")
 
         np.add.at(self.item_counts, item[event & (split == TRAIN)], 1)
         np.add.at(self.user_counts, user[event & (split == TRAIN)], 1)
+        for code, counts in self.held_out_counts.items():
+            np.add.at(counts, item[event & (split == code)], 1)
+        trained_pairs = _pairs(user, item)[event & (split == TRAIN)]
+        self.training_repeats += len(trained_pairs) - numbered(trained_pairs)[1]
         if self.shown is not None:
             np.add.at(self.shown[0], item[~event & (split == TRAIN)], 1)
             np.add.at(self.shown[1], user[(request == self.rows + np.arange(len(block))) & (split == TRAIN)], 1)
@@ -118,15 +144,31 @@ class Splitter:
         self.ties += int(np.count_nonzero((np.diff(user[event]) == 0) & (np.diff(time[event]) == 0)))
         if self.event_features:
             block = block.drop_columns([name for name in block.column_names if name == GAP_COLUMN])
-            block = block.append_column(GAP_COLUMN, pa.array(_gaps(user, time, event)))
+            block = block.append_column(GAP_COLUMN, pa.array(_gaps(user, time, event, tied)))
         return block.append_column("split", pa.array(split.astype(np.int8)))
+
+    def _in_canonical_order(self, block: pa.Table) -> pa.Table:
+        """Order simultaneous events by all that they hold, so that the file's order among them leaves no trace."""
+        item_keys = self.item_keys
+        if item_keys is None:
+            return block
+        names = [feature.name for feature in (*self.event_features, *self.context)]
+        if "category" in block.column_names:
+            names.append("category")
+
+        def keys_at(rows: np.ndarray) -> list[np.ndarray]:
+            cells = [cell_keys(block[name].take(rows), name) for name in names]
+            return [item_keys[np.asarray(block["item"])[rows]], *cells]
+
+        tied = tied_rows(block, simultaneous=True)
+        return block.take(canonical_order(tied, keys_at)) if tied.any() else block
 
     def _without_duplicates(self, block: pa.Table) -> pa.Table:
         """An event logged twice would put a held-out answer into its own history."""
         events = np.flatnonzero(request_column(block) == EVENT)
         user, item, time = (np.asarray(block[name])[events] for name in ("user", "item", "time"))
-        pairs = (user.astype(np.uint64) << np.uint64(32)) + item.astype(np.uint64)
-        features = ((feature, block[feature.name].take(events)) for feature in self.event_features)
+        pairs = _pairs(user, item)
+        features = ((feature, block[feature.name].take(events)) for feature in (*self.event_features, *self.context))
         duplicate = events[duplicate_events(pairs, time, features)]
         self.dropped["the user, item and time of an earlier row"] += len(duplicate)
         self.repeats += len(events) - numbered(pairs)[1] - len(duplicate)
@@ -174,10 +216,14 @@ class Splitter:
         return block.take(kept).set_column(index, "request", pa.array(request, mask=request == EVENT))
 
 
-def _gaps(user: np.ndarray, time: np.ndarray, is_event: np.ndarray) -> np.ndarray:
+def _pairs(user: np.ndarray, item: np.ndarray) -> np.ndarray:
+    return (user.astype(np.uint64) << np.uint64(32)) + item.astype(np.uint64)
+
+
+def _gaps(user: np.ndarray, time: np.ndarray, is_event: np.ndarray, tied: np.ndarray) -> np.ndarray:
     rows = Jagged.from_lengths(time, run_lengths(user))
     events, owner = rows.keep(is_event), rows.row_of_value
-    return time_gaps(events, owner, offsets_of(is_event)[:-1] - events.offsets[owner], time)
+    return time_gaps(events, owner, offsets_of(is_event)[moment_starts(tied)] - events.offsets[owner], time)
 
 
 def _last_two(user: np.ndarray, opens_target: np.ndarray, earlier: int) -> np.ndarray:

@@ -191,11 +191,17 @@ class Staging:
             levels
         )
 
-    def sorted_rows(self) -> Iterator[pa.RecordBatch]:
-        """Stream the rows by user and time. Ties keep file order, but a request precedes the events of its time."""
+    def sorted_rows(self, with_nanoseconds: bool) -> Iterator[pa.RecordBatch]:
+        """Stream the rows by user and time. Ties come in file order, but a request precedes the events of its time.
+
+        `with_nanoseconds` keeps the column `ns`, if it holds anything, which tells the events of a microsecond apart.
+        """
         ties = {"request": "request NULLS LAST", "ns": "coalesce(ns, 0)"}
         order = ["time", *(sql for column, sql in ties.items() if self._has(column)), "row"]
-        helpers = "row, ns" if self._has("ns") else "row"
+        keeps_ns = (
+            with_nanoseconds and self._has("ns") and self._db.sql("FROM numbered WHERE ns != 0 LIMIT 1").fetchall()
+        )
+        helpers = "row, ns" if self._has("ns") and not keeps_ns else "row"
         query = f"SELECT * EXCLUDE ({helpers}) FROM numbered ORDER BY {_SHUFFLED_USER}, {', '.join(order)}"
         for batch in self._db.sql(query).to_arrow_reader(_FETCH_ROWS):
             for column, reason in {"user": "no user id", "item": "no item id", "time": "no readable time"}.items():

@@ -12,11 +12,12 @@ from ...dataset import TEST, TRAIN, VALIDATION, Split
 from ...errors import QuorankError
 from ...hashing import key_of
 from ...jagged import Jagged, offsets_of, ranges
-from ...loading.sampler import SOURCES, Sampler, Seen
+from ...loading.sampler import SOURCES, EventDraws, FairSampler, Sampler
+from ...moments import moment_starts
 from ...requests import MAX_SOURCES, PADDING, RequestSet, Values, feature_columns, take_values
 from ...schema import Scope
 from ..parts import BlockWriter
-from .splitting import EVENT, request_column, run_lengths
+from .splitting import EVENT, request_column, run_lengths, tied_rows
 
 
 class _Targets(NamedTuple):
@@ -30,48 +31,65 @@ class _Targets(NamedTuple):
 class _Users:
     """A block's events, user by user."""
 
-    def __init__(self, block: pa.Table) -> None:
+    def __init__(self, block: pa.Table, simultaneous: bool) -> None:
         user, self.item, self.split = (np.asarray(block[name]) for name in ("user", "item", "split"))
         rows = Jagged.from_lengths(self.item, run_lengths(user))
         self.ids, self.of_row = user[rows.offsets[:-1]], rows.row_of_value
         self.is_event = request_column(block) == EVENT
         self.events = rows.keep(self.is_event)
         self.training = rows.keep(self.is_event & (self.split == TRAIN))
-        self.events_before = offsets_of(self.is_event)[:-1] - self.events.offsets[self.of_row]
+        self.tied = tied_rows(block, simultaneous)
+        self.events_before = offsets_of(self.is_event)[moment_starts(self.tied)] - self.events.offsets[self.of_row]
 
 
 class SplitWriter:
     """This writer stores blocks of the clean log as blocks of every split."""
 
-    def __init__(self, folder: Path, sampler: Sampler, seed: int, logged: bool) -> None:
-        self.blocks, self._sampler, self._seed, self._logged = BlockWriter(folder), sampler, seed, logged
+    def __init__(
+        self,
+        folder: Path,
+        mixer: Sampler,
+        fair: Mapping[int, FairSampler],
+        seed: int,
+        logged: bool,
+        simultaneous: bool,
+    ) -> None:
+        """A held-out split gets its negatives from its `fair` sampler if it has one, and otherwise from the `mixer`."""
+        self.blocks, self._mixer, self._fair = BlockWriter(folder), mixer, fair
+        self._seed, self._logged, self._simultaneous = seed, logged, simultaneous
         self.sources: list[str] = [] if logged else list(SOURCES)
         self.fallbacks = self.most_candidates = 0
 
     def add(self, block: pa.Table, features: Mapping[Scope, Values]) -> None:
         """Write a block, whose `features` have a row for each of its rows."""
-        users = _Users(block)
+        users = _Users(block, self._simultaneous)
         lengths, training = users.training.lengths, np.flatnonzero(users.is_event & (users.split == TRAIN))
         sequences = {"user": users.ids, "items": users.training.to_arrow()}
+        if self._simultaneous:
+            sequences["tied"] = Jagged(users.tied[training], users.training.offsets).to_arrow()
         for scope in ("request", "event"):
             sequences |= feature_columns(scope, take_values(features[scope], training), lengths)
-        self.blocks.add("train", pa.table(sequences), int(np.maximum(lengths - 1, 0).sum()))
+        self.blocks.add("train", pa.table(sequences), int(np.count_nonzero(users.events_before[training])))
 
         splits: dict[Split, int] = {"logged": TRAIN} if self._logged else {}
         for name, code in (splits | {"validation": VALIDATION, "test": TEST}).items():
             chosen = users.split == code
-            targets = self._as_logged(block, users, chosen) if self._logged else self._sampled(users, chosen, name)
+            targets = self._as_logged(block, users, chosen) if self._logged else self._sampled(users, code, name)
             if len(targets.rows):
                 self._add_requests(cast(Split, name), users, targets, features)
 
-    def _sampled(self, users: _Users, chosen: np.ndarray, split: str) -> _Targets:
-        """Make a request of each user's first event of the split, unless no negative is left for it."""
-        owners, first = np.unique(users.of_row[chosen], return_index=True)
-        rows = np.flatnonzero(chosen)[first]
-        seen = Seen(users.events.slices(owners, 0, users.events_before[rows]))
-        draw = self._sampler.draw(
-            seen, np.arange(len(rows)), users.item[rows], key_of(self._seed, split), users.ids[owners]
-        )
+    def _sampled(self, users: _Users, code: int, split: str) -> _Targets:
+        """Make a request of every event of the split, unless no negative is left for it."""
+        known, rows = users.split <= code, np.flatnonzero(users.split == code)
+        events, tied, in_split = users.events.keep(known), users.tied[known], users.split[known] == code
+        owners, targets, key = users.of_row[rows], np.flatnonzero(in_split), key_of(self._seed, split)
+        counters = users.ids[owners] + ((np.arange(len(rows)) - owners.searchsorted(owners)) << 32)
+        draw = EventDraws(self._fair.get(code, self._mixer), events, tied, in_split).draw(targets, key, counters)
+        alone = draw.candidates[:, 1] == PADDING
+        if code in self._fair and alone.any():
+            # No other user's event of the split can serve, as in a log of one user.
+            spare = EventDraws(self._mixer, events, tied).draw(targets[alone], key, counters[alone])
+            draw.candidates[alone], draw.source[alone] = spare.candidates, spare.source
         self.fallbacks += draw.fallbacks
         usable = draw.candidates[:, 1] != PADDING
         mask = draw.candidates[usable] != PADDING

@@ -86,7 +86,7 @@ def counts_of(events):
 
 @pytest.mark.parametrize("form", [as_lists, as_impressions])
 def test_logged_requests_get_histories_of_strictly_earlier_events(tmp_path, form):
-    data = prepared(tmp_path, LOG, **form(tmp_path), validation_from="150", test_from="180")
+    data = prepared(tmp_path, LOG, **form(tmp_path), validation_from="150", test_from="180", ties="file")
     for split, (start, stop) in {"logged": (0, 150), "validation": (150, 180), "test": (180, 999)}.items():
         assert in_order(held_out_requests(data, split)) == expected(r for r in USABLE if start <= r["timestamp"] < stop)
     assert training_counts(data) == counts_of(event for event in EVENTS if event[2] < 150)
@@ -94,7 +94,7 @@ def test_logged_requests_get_histories_of_strictly_earlier_events(tmp_path, form
 
 
 def test_leave_last_out_holds_out_requests_and_the_events_from_then_on(tmp_path):
-    data = prepared(tmp_path, LOG, **as_lists(tmp_path), split="last")
+    data = prepared(tmp_path, LOG, **as_lists(tmp_path), split="last", ties="file")
     by_user = {user: [r for r in USABLE if r["user_id"] == user] for user in {r["user_id"] for r in USABLE}}
     assert min(map(len, by_user.values())) >= 3
     assert in_order(held_out_requests(data, "test")) == expected(mine[-1] for mine in by_user.values())
@@ -119,7 +119,7 @@ def test_logged_batches_are_the_same_on_any_ranks(tmp_path):
 
 @pytest.mark.parametrize("train_on", ["auto", "events"])
 def test_a_model_learns_from_logged_requests(tmp_path, train_on):
-    data = prepared(tmp_path, LOG, **as_lists(tmp_path), context=("page",))
+    data = prepared(tmp_path, LOG, **as_lists(tmp_path), context=("page",), ties="file", sampler="mixer")
     settings = {
         "base.train_on": train_on,
         "base.max_epochs": 12,
@@ -135,7 +135,7 @@ def test_a_model_learns_from_logged_requests(tmp_path, train_on):
 
 
 def test_appended_requests_are_added_once(tmp_path):
-    first = prepared(tmp_path, LOG, **as_lists(tmp_path, REQUESTS[:700]), split="none")
+    first = prepared(tmp_path, LOG, **as_lists(tmp_path, REQUESTS[:700]), split="none", ties="file")
     later = PrepareSettings(append=first.folder, requests=str(as_lists(tmp_path, REQUESTS[600:])["requests"]))
     report = prepare(None, tmp_path / "more", later)
     assert in_order(held_out_requests(type(first)(tmp_path / "more"), "logged")) == expected(USABLE)
@@ -181,18 +181,20 @@ def test_rows_are_filtered_by_date(tmp_path):
 
 def test_a_split_by_time_keeps_the_future_out_of_training(tmp_path):
     days = [str(np.datetime64("2024-01-01") + time) for time in LOG["timestamp"]]
-    data = prepared(tmp_path, LOG | {"timestamp": days}, validation_from="2024-05-30", test_from="2024-06-29")
+    data = prepared(
+        tmp_path, LOG | {"timestamp": days}, validation_from="2024-05-30", test_from="2024-06-29", ties="file"
+    )
     assert training_counts(data) == counts_of(event for event in EVENTS if event[2] < 150)
     users, items = ids_of(data, "user"), ids_of(data, "item")
     for row in pq.read_table(data.folder / "train").to_pylist():
         assert [items[index] for index in row["items"]] == history_before(users[row["user"]], 150)
-    for split, start in (("validation", 150), ("test", 180)):
+    for split, start, stop in (("validation", 150, 180), ("test", 180, 999)):
+        expected = []
+        for user in users.values():
+            events = history_before(user, stop)
+            expected += [(user, events[:at], events[at]) for at in range(len(history_before(user, start)), len(events))]
         requests = held_out_requests(data, split)
-        assert len(requests) > 80
-        for request in requests:
-            history = history_before(request["user_id"], start)
-            assert request["history"] == history
-            assert request["candidates"][0] == history_before(request["user_id"], 999)[len(history)]
+        assert sorted((r["user_id"], r["history"], r["candidates"][0]) for r in requests) == sorted(expected)
     share = prepared(tmp_path / "default", LOG, split="time").manifest.report.training_events / len(EVENTS)
     assert share == pytest.approx(0.8, abs=0.01)
 

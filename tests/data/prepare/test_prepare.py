@@ -16,7 +16,8 @@ CLEAN = HEADER + "u,a,1\nu,b,2\nv,c,1\nu,é,3\n"
 def test_any_log_is_split_as_a_plain_sort_would_split_it(tmp_path):
     rng = np.random.default_rng(0)
     rows = list(zip(*(rng.integers(0, bound, 6000).tolist() for bound in (900, 40, 30)), strict=True))
-    data = prepared(tmp_path, dict(zip(("user_id", "item_id", "timestamp"), zip(*rows, strict=True), strict=True)))
+    log = dict(zip(("user_id", "item_id", "timestamp"), zip(*rows, strict=True), strict=True))
+    data = prepared(tmp_path, log, ties="file", sampler="mixer")
     expected = {}
     for user, item, _ in sorted(dict.fromkeys(rows), key=lambda row: row[2]):
         expected.setdefault(str(user), []).append(str(item))
@@ -70,14 +71,16 @@ def test_preparing_twice_gives_the_same_data(tmp_path):
 def test_tied_events_keep_file_order_and_are_reported(tmp_path):
     items = np.random.default_rng(0).permutation(400_000)
     data = prepared(
-        tmp_path, {"user_id": np.arange(400_000) % 2, "item_id": items, "timestamp": np.zeros(400_000, int)}
+        tmp_path,
+        {"user_id": np.arange(400_000) % 2, "item_id": items, "timestamp": np.zeros(400_000, int)},
+        ties="file",
     )
     assert sequences(data) == {str(user): [str(item) for item in items[user::2]] for user in (0, 1)}
     assert data.manifest.report.tied_share == pytest.approx(1, abs=1e-4)
 
 
-def test_a_repeat_is_a_target_and_never_a_negative(tmp_path):
-    data = prepared(tmp_path, HEADER + "u,a,1\nu,b,2\nu,a,3\nu,a,4\nv,c,1\nv,d,2\n")
+def test_a_repeat_is_a_target_and_never_a_negative_of_the_mixer(tmp_path):
+    data = prepared(tmp_path, HEADER + "u,a,1\nu,b,2\nu,a,3\nu,a,4\nv,c,1\nv,d,2\n", sampler="mixer")
     (request,) = held_out_requests(data)
     assert (request["history"], request["candidates"][0], set(request["candidates"][1:])) == (
         list("aba"),

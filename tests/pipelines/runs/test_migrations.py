@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 import pyarrow.parquet as pq
 import pytest
-from helpers import last_state
+from helpers import held_out_requests, last_state
 
 from quorank.data.dataset import Dataset
 from quorank.data.prepare.prepare import prepare
@@ -103,6 +103,15 @@ def test_data_takes_more_rows_and_trains_on(stored, name, file, options):
     added = pq.read_metadata(f"inputs/{file}.parquet").num_rows
     assert report.events == Dataset(Path(f"{name}-data")).manifest.report.events + added
     assert train("later", "next", BRIEF, 1, init=None if name == "table" else f"{name}-run")["finished"]
+
+
+def test_data_that_is_appended_to_keeps_the_files_order_and_the_mixer(stored):
+    prepare(None, "later", PrepareSettings(append="events-data"))
+    earlier, later = Dataset(Path("events-data")), Dataset(Path("later"))
+    for data in (earlier, later):
+        assert (data.manifest.options["ties"], data.manifest.options["sampler"]) == ("file", "mixer")
+        assert not data.schema.log.simultaneous
+    assert held_out_requests(later) == held_out_requests(earlier)
 
 
 def test_the_events_beside_logged_requests_still_train_a_base(stored):
