@@ -21,7 +21,7 @@ for name in list(os.environ):
 def data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("synthetic")
     log, items = write_synthetic_log(folder, users=400, items=1500, mean_events=14)
-    return prepared(folder, log, items=items)
+    return prepared(folder, log, items=items, sampler="mixer")
 
 
 @pytest.fixture(scope="session")
