@@ -21,11 +21,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import window_statistics
 from pages import rewrite, table
 
 QUORANK = (sys.executable, "-P", "-m", "quorank.pipelines")
 PEER = Path(__file__).resolve().parent / "peers" / "traffic.py"
-ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "WANDB_MODE": "disabled"}
+# A thread that spins while it waits would count as work.
+ONE_THREAD = {
+    "OMP_WAIT_POLICY": "PASSIVE",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "WANDB_MODE": "disabled",
+}
 SYSTEMS = ("logged order", "LightGBM", "Quorank, `--no-adapter`", "Quorank")
 LOGGED, LIGHTGBM, BASE, FULL = SYSTEMS
 LIST_METRICS = ("MRR", "GAUC")
@@ -76,6 +83,7 @@ SETS = {
         "tables/census", ("income", "never_married"), "train.parquet --label income,never_married", log=False
     ),
 }
+PARTS = [*SETS, "statistics"]
 
 
 def auc(labels: np.ndarray, scores: np.ndarray) -> float:
@@ -250,7 +258,7 @@ def main() -> None:
     parser.add_argument("data", metavar="DATA", type=Path)
     parser.add_argument("work", metavar="WORK", type=Path)
     parser.add_argument("--peers", type=Path, metavar="PYTHON", help="Of an environment with peers/requirements.txt.")
-    parser.add_argument("--only", nargs="+", choices=SETS, default=list(SETS))
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--seeds", type=int, default=3, metavar="N", help="With 0, only the peer runs.")
     parser.add_argument("--jobs", type=int, default=2, metavar="N", help="How many commands run at once.")
     options = parser.parse_args()
@@ -263,7 +271,9 @@ def main() -> None:
     with ThreadPoolExecutor(options.jobs) as pool:
         for jobs in (first, second):
             list(pool.map(lambda job: Contest.record(*job), jobs))
-    measured = tables(contests, options.seeds)
+    measured = tables(contests, options.seeds) if chosen else {}
+    if "statistics" in options.only:
+        measured["statistics"] = window_statistics.measure()
     print(*measured.values(), sep="\n\n")
     rewrite("traffic-results.md", measured)
 

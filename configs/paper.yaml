@@ -7,3 +7,5 @@ model:
   features: false
   head: mlp
   loss: bce
+adapter:
+  form: paper

@@ -64,6 +64,8 @@ class Batch(NamedTuple):
     mask: Tensor
     labels: Tensor
     rows: CandidateRows | None = None
+    targets: dict[str, Tensor] | None = None
+    """Those of `requests.TARGETS` that the candidates have, each [T, C, columns]."""
     rarity: dict[str, Tensor] | None = None
     """By packed field, in training: 1 over the number of training rows of each id."""
 

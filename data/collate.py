@@ -14,7 +14,7 @@ from .batch import Batch, Bucket, CandidateRows, Lookup
 from .catalogue import Catalogue
 from .hashing import distinct, key_of, uniforms
 from .jagged import Jagged
-from .requests import NUMBERS, PADDING, Requests, Values
+from .requests import NUMBERS, PADDING, STATISTICS, TARGETS, Requests, Values
 from .schema import ITEM, Feature, Scope
 from .vocabulary import UNKNOWN
 
@@ -67,8 +67,11 @@ class Embeddable(NamedTuple):
 class Collator:
     """A collator makes batches for a model that has the given fields."""
 
-    def __init__(self, catalogue: Catalogue, fields: Sequence[Field], candidate_rows: bool) -> None:
+    def __init__(
+        self, catalogue: Catalogue, fields: Sequence[Field], candidate_rows: bool, statistics: bool = False
+    ) -> None:
         self.catalogue, self.fields, self._candidate_rows = catalogue, fields, candidate_rows
+        self._statistics = statistics
         self._features: dict[Scope, list[Feature]] = {}
         for field in fields:
             self._features.setdefault(field.features[0].scope, []).extend(field.features)
@@ -94,6 +97,11 @@ class Collator:
         if "user" in self._features:
             values["user"] = self.catalogue.values(self._features["user"], users)
         lookups, bags, numbers, rarity = self._embeddable(values, dropout)
+        own = values.get("candidate", {})
+        if self._statistics:
+            numbers["candidate"] = torch.from_numpy(
+                np.hstack([own[key] for key in (NUMBERS, STATISTICS) if key in own])
+            )
         return Batch(
             lookups=lookups,
             bags=bags,
@@ -106,6 +114,7 @@ class Collator:
             mask=torch.from_numpy(mask),
             labels=torch.from_numpy(requests.labels),
             rows=_candidate_rows(mask, candidates) if self._candidate_rows else None,
+            targets={key: _padded(own[key], mask) for key in TARGETS if key in own},
             rarity=rarity,
         )
 
@@ -137,6 +146,12 @@ class Collator:
             if NUMBERS in features:
                 result.numbers[scope] = torch.from_numpy(features[NUMBERS])
         return result
+
+
+def _padded(rows: np.ndarray, mask: np.ndarray) -> Tensor:
+    padded = np.zeros((*mask.shape, rows.shape[1]), rows.dtype)
+    padded[mask] = rows
+    return torch.from_numpy(padded)
 
 
 def _candidate_rows(mask: np.ndarray, candidates: np.ndarray) -> CandidateRows:

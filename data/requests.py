@@ -15,11 +15,13 @@ PADDING = -1
 """Fills the positions of a candidate set that hold no candidate."""
 MAX_CANDIDATES = 100_000
 MAX_SOURCES = 32
-NUMBERS = "numbers"
+NUMBERS, STATISTICS = "numbers", "statistics"
+TARGETS = FURTHER_LABELS, WEIGHT, POSITION = "labels", "weight", "position"
+"""What only training knows of a candidate: the labels after the first, its weight and its position index."""
 
 Values = dict[str, Any]
 """The encoded features of some rows: under each `Feature.key` jagged indices or the packed matrix of them, and under
-`NUMBERS` a matrix with the numbers of all features."""
+`NUMBERS` a matrix with the numbers of all features. Candidates may also have matrices of `STATISTICS` and `TARGETS`."""
 
 
 def take_values(values: Values, rows: np.ndarray) -> Values:

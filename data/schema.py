@@ -31,7 +31,7 @@ PACKED = "cell"
 """The field that numbers the values of all transformed features, one feature after another."""
 GAP = "<time gap>"
 """Stands for the column of a feature that is the time since the user's previous event."""
-COLUMN_BUCKETS = 16
+COLUMN_BUCKETS, FINE_BUCKETS = 16, 256
 
 
 class Feature(BaseModel, frozen=True):
@@ -86,6 +86,8 @@ class Objective(BaseModel, frozen=True):
     """The negative and the positive label, unless they are spelled as 0 and 1, or as yes and no."""
     mean: float = 0.0
     std: float = 1.0
+    listwise: bool = False
+    """Whether a binary or numeric label also teaches the order within each request."""
 
     @property
     def prior(self) -> float:
@@ -121,6 +123,46 @@ class LogFormat(BaseModel, frozen=True):
     quoting: Literal["auto", "on", "off"] = "auto"
 
 
+Family = tuple[str, ...]
+"""The one or two features by which history statistics group events."""
+
+
+class Signal(BaseModel, frozen=True):
+    """Something of an event whose mean the history statistics follow."""
+
+    name: str
+    feature: str
+    number: int | None = None
+    """Its column among the event's numbers. Otherwise it is 1 where the feature has one of `indices`, and else 0."""
+    indices: tuple[int, ...] = ()
+    mean: float = 0.0
+    is_type: bool = False
+
+
+class Statistics(BaseModel):
+    """Which history statistics candidates have, and all that was fitted for them. Times are in the log's units."""
+
+    families: list[Family]
+    signals: list[Signal]
+    half_lives: tuple[float, ...] = ()
+    usual_gap: float = 1.0
+    """The median time between a user's events."""
+    never: float = 1.0
+    """Stands for the time since an event that has not happened."""
+    until: float = 0.0
+    """The time of the last event in the stored state."""
+    silence: float = 0.0
+    """The longest time for which the prepared data has no event."""
+    names: list[str] = []
+    knots: list[list[float]] = []
+    """For each statistic, the values whose ranks are evenly spaced."""
+
+    @property
+    def own_columns(self) -> list[int]:
+        """Find the user's count of the item, and their visits since they last had it, among the statistics."""
+        return [self.names.index(f"{USER} and {ITEM}: {name}") for name in ("count", "visits since")]
+
+
 class Column(BaseModel, frozen=True):
     """This describes a column of a wide table."""
 
@@ -130,6 +172,8 @@ class Column(BaseModel, frozen=True):
     """Whether times are seconds since 1970, and not plain numbers."""
     reading: str | None = None
     """How times that were text were spelled."""
+    discrete: bool = False
+    """Whether its numbers take a few values again and again, as codes and fixed amounts do."""
 
 
 class Schema(BaseModel):
@@ -142,6 +186,13 @@ class Schema(BaseModel):
     """The column that tells requests apart, in a file with a row for each candidate."""
     time: str | None = None
     log: LogFormat | None = None
+    statistics: Statistics | None = None
+    weight: str | None = None
+    """The column that weighs each candidate's loss."""
+    position: str | None = None
+    """The column with each candidate's display position, which only training knows."""
+    position_shares: list[float] = []
+    """The share of training rows at each position index."""
     columns: list[Column] = []
     """The columns that transforms may read."""
     separator: str = "|"
@@ -161,6 +212,32 @@ class Schema(BaseModel):
     def has_history(self) -> bool:
         """Tell whether requests have a user and a history, and candidates are items."""
         return self.log is not None
+
+    @property
+    def has_rivals(self) -> bool:
+        """Whether a request has several candidates to put in order."""
+        return self.objective.loss == "listwise" or self.objective.listwise or self.group is not None
+
+    @property
+    def needs_logged_requests(self) -> bool:
+        """Whether a candidate has inputs or labels that a sampled negative lacks."""
+        plain = len(self.objectives) == 1 and self.objective.loss != "numeric" and self.has_rivals
+        return not plain or bool(self.of("candidate") or self.statistics)
+
+    @property
+    def shared_context(self) -> dict[str, str]:
+        """By categorical event feature, the request's feature that is made from a column of the same name."""
+        of_requests = {f.column: f.name for f in self.of("request") if f.kind == "categorical"}
+        return {
+            f.name: of_requests[f.column]
+            for f in self.of("event")
+            if f.kind == "categorical" and f.column in of_requests
+        }
+
+    def numbers(self, scope: Scope) -> int:
+        """Count the numbers of one scope. A candidate's statistics follow those of its features."""
+        own = sum(feature.numbers for feature in self.of(scope))
+        return own + len(self.statistics.knots) if self.statistics and scope == "candidate" else own
 
     def of(self, scope: Scope) -> list[Feature]:
         """List the features of one scope."""
@@ -196,6 +273,7 @@ class Schema(BaseModel):
         return [
             *(Transform(column=name) for name in self.named("categorical", "multi")),
             *(Transform(column=name, buckets=COLUMN_BUCKETS) for name in self.named("numeric")),
+            *(Transform(column=column.name, buckets=FINE_BUCKETS) for column in self.columns if column.discrete),
             *(Transform(column=name, part=part) for name in dates for part in ("hour", "weekday")),
             *(Transform(column=name, buckets=COLUMN_BUCKETS) for name in self.named("time") if name != self.time),
         ]

@@ -11,6 +11,7 @@ from .errors import QuorankError
 
 MAX_HISTORY = 4096
 MAX_NEGATIVES = 999
+MAX_LABELS = 16
 
 Bytes = Annotated[ByteSize, Field(gt=0)]
 

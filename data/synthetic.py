@@ -1,4 +1,4 @@
-"""A synthetic log and table with structure to learn, for the demo, tests and benchmarks."""
+"""A synthetic log, traffic and table with structure to learn, for the demo, tests and benchmarks."""
 
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from .jagged import offsets_of, ranges
 
 _TOPIC_SIZE = 25
 _CATEGORIES = 6
+_VISITS, _LIST_SIZE = 6, 10
 
 
 def write_synthetic_log(
@@ -41,6 +42,43 @@ def write_synthetic_log(
     ids = np.arange(items)
     pq.write_table(pa.table({"item_id": ids, "categories": names.take(ids % topics % _CATEGORIES)}), item_file)
     return log, item_file
+
+
+def write_synthetic_traffic(
+    folder: Path, users: int, items: int, position_bias: float = 0.1, seed: int = 0
+) -> tuple[Path, Path]:
+    """Write `events.parquet`, of views and clicks, and `shown.parquet`, with a row for each impression.
+
+    On each visit a user views an item and is then shown a list, in the order of a rough estimate of the items'
+    appeal. They favour appealing items, those that they clicked before or have just viewed, and those priced near the
+    viewed one. Each position down the list takes `position_bias` from an item's logit.
+    """
+    rng, everyone = np.random.default_rng(seed), np.arange(users)
+    appeal, price = rng.normal(0, 0.7, items), rng.lognormal(3, 0.8, items).round(2)
+    usual = (rng.integers(0, items, (users, 1)) + np.cumsum(rng.integers(1, items // 30 + 1, (users, 30)), 1)) % items
+    clicks, time = np.zeros(usual.shape), 1_700_000_000 + rng.integers(0, 30 * 86_400, users)
+    events, shown = [], []
+    for visit in range(_VISITS):
+        slots = rng.random(usual.shape).argsort(1)[:, :_LIST_SIZE]
+        viewed = usual[everyone, slots[:, 0]]
+        estimate = np.take_along_axis(appeal[usual], slots, 1) + rng.normal(0, 1, slots.shape)
+        slots = np.take_along_axis(slots, (-estimate).argsort(1), 1)
+        listed, position = np.take_along_axis(usual, slots, 1), np.arange(_LIST_SIZE)
+        logits = appeal[listed] + 1.5 * (np.take_along_axis(clicks, slots, 1) > 0) - position_bias * position
+        logits -= 2.5 * abs(np.log(price[listed] / price[viewed][:, None]))
+        chosen = (logits + rng.gumbel(size=logits.shape)).argmax(1)
+        clicks[everyone, slots[everyone, chosen]] += 1
+        for action, item, delay in (("view", viewed, -60), ("click", listed[everyone, chosen], 10)):
+            events.append({"user_id": everyone, "item_id": item, "timestamp": time + delay, "action": [action] * users})
+        request = {"request_id": visit * users + everyone, "user_id": everyone, "timestamp": time}
+        own = {"item_id": listed, "position": np.tile(position + 1, (users, 1)), "price": price[listed]}
+        own["clicked"] = (position == chosen[:, None]).astype(np.int8)
+        shown.append({n: v.repeat(_LIST_SIZE) for n, v in request.items()} | {n: v.ravel() for n, v in own.items()})
+        time = time + 600 + rng.exponential(2 * 86_400, users).astype(np.int64)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, parts in (("events", events), ("shown", shown)):
+        pq.write_table(pa.concat_tables(map(pa.table, parts)), folder / f"{name}.parquet")
+    return folder / "events.parquet", folder / "shown.parquet"
 
 
 def write_synthetic_table(path: Path, rows: int, noise: int = 30, seed: int = 0) -> Path:

@@ -5,8 +5,9 @@ from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from ..data.batch import Batch, Lookup
+from ..data.batch import Batch, Bucket, Lookup
 from ..data.schema import PREFIXES, USER, Scope
 from .embeddings.compose import Composer, pool
 from .ops.fused import take
@@ -46,15 +47,32 @@ class Embedded(NamedTuple):
     candidates: Candidates
     """The sum of a candidate's item and features, D wide."""
 
+    def events_of(self, bucket: Bucket) -> Tensor:
+        """Return the [S, L, D] vectors of a bucket's events, each the sum of its item and its features."""
+        vectors = take(self.items, bucket.items)
+        return vectors if self.events is None or bucket.events is None else vectors + take(self.events, bucket.events)
+
+    def histories(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each request's [T, L, D] events, their [T, L] items and its length, if no sequence is shared."""
+        buckets, readout = self.batch.buckets, self.batch.readout
+        width = max((bucket.items.shape[1] for bucket in buckets), default=1)
+        vectors = [functional.pad(self.events_of(b), (0, 0, 0, width - b.items.shape[1])) for b in buckets]
+        items = [functional.pad(bucket.items, (0, width - bucket.items.shape[1])) for bucket in buckets]
+        return (
+            torch.cat([*vectors, self.items.new_zeros(1, width, self.items.shape[1])]).index_select(0, readout),
+            torch.cat([*items, readout.new_zeros(1, width)])[readout],
+            torch.cat([*(bucket.lengths for bucket in buckets), readout.new_zeros(1)])[readout],
+        )
+
 
 class PiecewiseLinear(nn.Module):
     """This module embeds ranks so that near values get near vectors. The median and a missing value get 0."""
 
-    def __init__(self, numbers: int, dim: int) -> None:
+    def __init__(self, numbers: int, dim: int, std: float = 0.05) -> None:
         super().__init__()
         bounds = torch.linspace(-_RANK_BOUND, _RANK_BOUND, _PIECES + 1)
         self.low, self.high = nn.Buffer(bounds[:-1], persistent=False), nn.Buffer(bounds[1:], persistent=False)
-        self.slopes = nn.Parameter(0.05 * torch.randn(numbers, 1, dim).repeat(1, _PIECES, 1))
+        self.slopes = nn.Parameter(std * torch.randn(numbers, 1, dim).repeat(1, _PIECES, 1))
 
     def forward(self, ranks: Tensor) -> Tensor:
         """Map [n, numbers] ranks to [n, D]."""
@@ -65,7 +83,8 @@ class PiecewiseLinear(nn.Module):
 class Inputs(nn.Module):
     """This module composes each field's vectors from its rows, and adds up those of one scope."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, candidate_numbers: bool = True) -> None:
+        """Without `candidate_numbers`, those are left to the interaction."""
         super().__init__()
         self.composers = nn.ModuleDict({layout.name: Composer(layout) for layout in spec.layouts})
         self._tables = {layout.name: [table.name for table in layout.tables] for layout in spec.layouts}
@@ -74,7 +93,7 @@ class Inputs(nn.Module):
         summed = [layout for layout in spec.layouts if not (layout.members and spec.sparse)]
         self._scopes = {layout.name: spec.features_of(layout)[0].scope for layout in summed if layout.name != USER}
         self._members = {layout.name: len(layout.members) for layout in summed}
-        counts = {scope: sum(f.numbers for f in spec.schema.of(scope)) for scope in PREFIXES}
+        counts = {s: spec.schema.numbers(s) for s in PREFIXES if candidate_numbers or s != "candidate"}
         self.numbers = nn.ModuleDict(
             {scope: PiecewiseLinear(count, self._dim) for scope, count in counts.items() if count and summed}
         )
@@ -107,7 +126,7 @@ class Inputs(nn.Module):
                 sums[scope] = sums[scope] + vectors if scope in sums else vectors
         for scope, ranks in numbers.items():
             if scope in self.numbers:
-                sums[scope] = sums[scope] + self.numbers[scope](ranks)
+                sums[scope] = sums.get(scope, 0) + self.numbers[scope](ranks)
         return sums
 
     def forward(self, batch: Batch, fields: Mapping[str, Tensor], items: Tensor | None = None) -> Embedded:

@@ -15,6 +15,7 @@ class Ranking:
 
     def __init__(self, scores: Tensor, labels: Tensor, mask: Tensor) -> None:
         self.positive = ((labels > 0) & mask).double()
+        self.gains = labels.double().clamp(min=0) * mask
         self.positives, self.size = self.positive.sum(1), mask.sum(1)
         self.positions = torch.arange(scores.shape[1], dtype=torch.float64, device=scores.device)
         self._keys = keys = (-scores.double()).masked_fill(~mask, torch.inf)
@@ -26,6 +27,11 @@ class Ranking:
     def rankable(self) -> Tensor:
         """Tell which of the [T] requests have both a positive and a negative. The metrics of others mean nothing."""
         return (self.positives > 0) & (self.positives < self.size)
+
+    @cached_property
+    def best_gains(self) -> Tensor:
+        """The [T, C] gains in the best order."""
+        return self.gains.sort(1, descending=True).values
 
     @cached_property
     def found_by(self) -> Tensor:
@@ -44,11 +50,15 @@ def gauc(r: Ranking) -> Tensor:
     return 1 - inversions / (r.positives * (r.size - r.positives)).clamp(min=1)
 
 
-def ndcg(r: Ranking) -> Tensor:
-    """Return the discounted gain of each request's positives, over that of the best order."""
-    gain = torch.cat([r.positions.new_zeros(1), (1 / torch.log2(r.positions + 2)).cumsum(0)])
-    reached = ((gain[r.through] - gain[r.above]) / (r.through - r.above) * r.positive).sum(1)
-    return reached / gain[r.positives.long().clamp(min=1)]
+def ndcg(r: Ranking, k: float = torch.inf) -> Tensor:
+    """Return the discounted gain of each request's first k labels, over that of the best order."""
+    discounts = (r.positions < k) / torch.log2(r.positions + 2)
+    summed = torch.cat([discounts.new_zeros(1), discounts.cumsum(0)])
+    reached = ((summed[r.through] - summed[r.above]) / (r.through - r.above) * r.gains).sum(1)
+    return reached / (r.best_gains @ discounts).clamp(min=1e-300)
+
+
+ndcg_at_5, ndcg_at_10 = (partial(ndcg, k=k) for k in (5, 10))
 
 
 def mrr(r: Ranking) -> Tensor:
@@ -104,6 +114,13 @@ def mse(rows: Rows) -> Measured:
 def mae(rows: Rows) -> Measured:
     """Measure the mean absolute error."""
     return mean_of(np.abs(rows.predictions - rows.labels))
+
+
+def calibration(rows: Rows) -> Measured:
+    """Measure the mean prediction over the mean label, which should be 1."""
+    total = rows.labels.sum() or 1.0
+    ratio = float(rows.predictions.sum() / total)
+    return Measured(ratio, (rows.predictions - ratio * rows.labels) / total)
 
 
 def r2(rows: Rows) -> Measured:

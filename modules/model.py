@@ -2,37 +2,63 @@
 
 import pkgutil
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from ..data.batch import Batch, Lookup
+from ..data.requests import POSITION
+from ..data.schema import Schema
 from .adapter import Adaptation, Adapter
 from .embeddings.tables import Tables
 from .encoders.base import CausalEncoder, History, encoder_class
 from .inputs import Candidates, Embedded, Inputs
 from .interactions.base import Interaction
+from .objectives import summed_loss
 from .ops.fused import Dropout, take
-from .registry import INTERACTIONS, LOSSES
+from .registry import INTERACTIONS
+from .rivals import RivalAdapter
 from .settings import AdapterShape
 from .spec import ModelSpec
 
+_MOST_COMPARED = 32
+"""Of a candidate's own numbers, by the adapter."""
+
+
+class PositionBias(nn.Module):
+    """What a display position adds to each objective. It averages zero over the training rows."""
+
+    def __init__(self, schema: Schema) -> None:
+        super().__init__()
+        self.shares = nn.Buffer(torch.tensor(schema.position_shares), persistent=False)
+        self.effects = nn.Parameter(torch.zeros(len(schema.position_shares), len(schema.objectives)))
+
+    def forward(self, positions: Tensor) -> Tensor:
+        # The factor lets it learn before the rest of the model can take the effect for relevance.
+        return take(30 * (self.effects - self.shares @ self.effects), positions)
+
 
 class Network(nn.Module):
-    """The network is the dense part of the base model."""
+    """The dense part of the base model."""
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         settings, has_history = spec.model, spec.schema.has_history
-        self.inputs = Inputs(spec)
+        kind: type[Interaction] = pkgutil.resolve_name(INTERACTIONS[spec.interaction])
+        self.inputs = Inputs(spec, candidate_numbers=not kind.reads_numbers)
         self.encoder = encoder_class(settings.encoder)(settings, spec.max_history) if has_history else None
-        self.interaction: Interaction = pkgutil.resolve_name(INTERACTIONS[spec.interaction])(spec)
+        self.interaction = kind(spec)
+        further = () if kind.all_objectives else range(1, len(spec.schema.objectives))
+        self.further = nn.ModuleList(kind(replace(spec, output=number)) for number in further)
+        self.position = PositionBias(spec.schema) if spec.schema.position else None
         if has_history:
             self.no_history = nn.Parameter(torch.zeros(1, settings.dim))
             self.dropout = Dropout(settings.dropout)
 
     def forward(self, embedded: Embedded, candidates: Candidates, adaptation: Adaptation | None) -> Tensor:
-        """Return [T, C] scores. The adapter's FiLM acts on the history, or where there is none on the candidates."""
+        """Return [T, C, members, objectives]. FiLM acts on the history, or where there is none on the candidates."""
         users = embedded.context
         if self.encoder is not None:
             users = self._encode(self.encoder, embedded, adaptation) + users
@@ -42,15 +68,16 @@ class Network(nn.Module):
             candidates = Candidates(
                 modulated.flatten(0, 1), torch.arange(indices.numel(), device=indices.device).view_as(indices)
             )
-        return self.interaction(users, candidates, embedded, adaptation.patches if adaptation else {}).float()
+        scores = self.interaction(users, candidates, embedded, adaptation.patches if adaptation else {})
+        if not self.interaction.all_objectives:
+            further = [one(users, cast(Interaction, one).candidates(embedded), embedded, {}) for one in self.further]
+            scores = (torch.stack([scores, *further], 2) if further else scores[..., None])[:, :, None]
+        return scores.float()
 
     def _encode(self, encoder: nn.Module, embedded: Embedded, adaptation: Adaptation | None) -> Tensor:
         batch, states = embedded.batch, []
         for bucket in batch.buckets:
-            vectors = take(embedded.items, bucket.items)
-            if embedded.events is not None and bucket.events is not None:
-                vectors = vectors + take(embedded.events, bucket.events)
-            vectors = self.dropout(vectors)
+            vectors = self.dropout(embedded.events_of(bucket))
             if adaptation is not None:
                 vectors = adaptation.modulate(vectors, bucket.targets)
             history = History(vectors, bucket.lengths, bucket.items, take(embedded.user, bucket.targets))
@@ -73,8 +100,11 @@ class Model(nn.Module):
     def __init__(self, spec: ModelSpec, tables: Tables) -> None:
         super().__init__()
         self.spec, self.tables, self.network = spec, tables, Network(spec)
-        self._loss = pkgutil.resolve_name(LOSSES[spec.loss])
-        self.adapter: Adapter | None = None
+        own, statistics = sum(feature.numbers for feature in spec.schema.of("candidate")), spec.schema.statistics
+        self._compared = list(range(min(own, _MOST_COMPARED)))
+        """The candidates' numbers that the adapter compares."""
+        self._compared += [own + column for column in statistics.own_columns] if statistics else []
+        self.adapter: Adapter | RivalAdapter | None = None
         if spec.adapter is not None:
             self.add_adapter(spec.adapter)
 
@@ -82,7 +112,12 @@ class Model(nn.Module):
         """Add a new adapter, which changes no score until it is trained."""
         interaction = self.network.interaction
         film_dim = self.spec.model.dim if self.spec.schema.has_history else interaction.width
-        adapter = Adapter(interaction.width, interaction.patch_shapes(), shape, film_dim)
+        if shape.form == "rivals":
+            objectives, recency = len(self.spec.schema.objectives), self.spec.schema.statistics is not None
+            dropout = self.spec.model.dropout / 2
+            adapter = RivalAdapter(interaction.width, len(self._compared), objectives, shape, recency, dropout)
+        else:
+            adapter = Adapter(interaction.width, interaction.patch_shapes(), shape, film_dim)
         self.adapter = adapter.to(next(self.network.parameters()).device)
 
     def compile_dense(self) -> None:
@@ -109,23 +144,40 @@ class Model(nn.Module):
         """Turn a batch into vectors. The [U, D] vectors of its `items` may be given in place of their lookups."""
         return self.network.inputs(batch, self.fields(batch.lookups, batch.bags), items)
 
-    def _outputs(self, embedded: Embedded, adapt: bool) -> Tensor:
-        candidates = self.network.interaction.candidates(embedded)
-        adaptation = self.adapter(*candidates, embedded.batch.mask) if adapt and self.adapter else None
-        return self.network(embedded, candidates, adaptation)
+    def _outputs(self, embedded: Embedded, adapt: bool, positioned: bool) -> Tensor:
+        """[T, C, members, objectives], with numeric labels standardised."""
+        network, batch, adapter = self.network, embedded.batch, self.adapter if adapt else None
+        candidates = network.interaction.candidates(embedded)
+        outputs = network(
+            embedded, candidates, adapter(*candidates, batch.mask) if isinstance(adapter, Adapter) else None
+        )
+        if isinstance(adapter, RivalAdapter):
+            outputs, numbers = outputs.mean(2, keepdim=True), outputs.new_zeros(*batch.mask.shape, 0)
+            if self._compared and batch.rows is not None:
+                numbers = take(batch.numbers["candidate"][:, self._compared], batch.rows.indices)
+            outputs = outputs + adapter(candidates.padded(), numbers, outputs[:, :, 0], batch.mask)[:, :, None].float()
+        if positioned and network.position is not None and batch.targets:
+            outputs = outputs + network.position(batch.targets[POSITION])
+        return outputs
 
-    def score(self, embedded: Embedded, adapt: bool) -> Tensor:
-        """Return [T, C] logits, or predictions of a numeric label. Those outside the batch's mask mean nothing."""
-        scores, objective = self._outputs(embedded, adapt), self.spec.schema.objective
-        return objective.mean + objective.std * scores.double() if objective.loss == "numeric" else scores
+    def score(self, embedded: Embedded, adapt: bool, positioned: bool = False) -> Tensor:
+        """Return [T, C, objectives] logits, or predicted numbers. Those outside the batch's mask mean nothing.
+
+        If they are `positioned`, they include the effect of where each candidate was displayed.
+        """
+        outputs, objectives = self._outputs(embedded, adapt, positioned), self.spec.schema.objectives
+        scores = outputs.mean(2) if outputs.shape[2] > 1 else outputs[:, :, 0]
+        if all(objective.loss != "numeric" for objective in objectives):
+            return scores
+        pairs = zip(objectives, scores.double().unbind(2), strict=True)
+        return torch.stack([o.mean + o.std * own if o.loss == "numeric" else own for o, own in pairs], 2)
 
     def forward(self, batch: Batch, adapt: bool = True) -> Tensor:
-        """Embed a batch and score it."""
-        return self.score(self.embed(batch), adapt)
+        """Embed a batch, and return the [T, C] scores of the first objective."""
+        return self.score(self.embed(batch), adapt)[..., 0]
 
     def summed_loss(self, batch: Batch, adapt: bool = True) -> Tensor:
         """Return the loss summed over the batch's requests, with the interaction's penalty."""
-        embedded, objective = self.embed(batch), self.spec.schema.objective
-        labels = (batch.labels - objective.mean) / objective.std if objective.loss == "numeric" else batch.labels
-        loss = self._loss(self._outputs(embedded, adapt), labels.float(), batch.mask)
+        embedded = self.embed(batch)
+        loss = summed_loss(self._outputs(embedded, adapt, True), batch, self.spec.schema, self.spec.model.loss)
         return sum(self.network.interaction.penalties(embedded), start=loss)

@@ -1,26 +1,61 @@
-"""Losses. Each maps [T, C] scores, labels and the mask of real candidates to the sum over the T requests."""
+"""Losses. Each maps [..., C] scores, labels and the mask of real candidates to each candidate's part of the loss."""
+
+import pkgutil
 
 from torch import Tensor
 from torch.nn import functional
 
+from ..data.batch import Batch
+from ..data.requests import FURTHER_LABELS, WEIGHT
+from ..data.schema import Schema
+from .registry import LOSSES
+
 
 def softmax(scores: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
-    """Sum the cross-entropy over each request's candidates. A request weighs 1, however many positives it has."""
-    losses = -scores.masked_fill(~mask, -1e9).log_softmax(1)
-    return (losses * (labels / labels.sum(1, keepdim=True).clamp(min=1))).sum()
+    """Return the cross-entropy over each request's candidates. A request weighs 1, however many positives it has."""
+    losses = -scores.masked_fill(~mask, -1e9).log_softmax(-1)
+    return losses * (labels / labels.sum(-1, keepdim=True).clamp(min=1))
 
 
 def mean_bce(scores: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
-    """Sum each request's mean binary cross-entropy, as Ada-Ranker does."""
-    losses = functional.binary_cross_entropy_with_logits(scores, labels, reduction="none")
-    return (losses * (mask / mask.sum(1, keepdim=True).clamp(min=1))).sum()
+    """Return the binary cross-entropy as a mean over each request, as Ada-Ranker does."""
+    return log_loss(scores, labels, mask) / mask.sum(-1, keepdim=True).clamp(min=1)
 
 
 def log_loss(scores: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
-    """Sum the binary cross-entropy of every candidate."""
-    return (functional.binary_cross_entropy_with_logits(scores, labels, reduction="none") * mask).sum()
+    """Return the binary cross-entropy."""
+    return functional.binary_cross_entropy_with_logits(scores, labels.expand_as(scores), reduction="none") * mask
 
 
 def squared_error(scores: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
-    """Sum the squared errors, at the curvature of a log loss at even odds so that the same penalties suit both."""
-    return ((scores - labels).square() / 8 * mask).sum()
+    """Return the squared error, at the curvature of a log loss at even odds so that the same penalties suit both."""
+    return (scores - labels).square() / 8 * mask
+
+
+def labels_of(batch: Batch, number: int) -> Tensor:
+    """Return the [T, C] labels of one objective. Those of a later objective than the first may be NaN."""
+    return (batch.targets or {})[FURTHER_LABELS][..., number - 1] if number else batch.labels
+
+
+def summed_loss(outputs: Tensor, batch: Batch, schema: Schema, listwise: str) -> Tensor:
+    """Sum the losses of all objectives over a batch, for [T, C, members, objectives] outputs.
+
+    A logged request's label teaches twice: its order within the request, and its own value, which calibrates it.
+    """
+    terms, weights = [], (batch.targets or {}).get(WEIGHT)
+    for number, objective in enumerate(schema.objectives):
+        scores, labels = outputs[..., number].movedim(2, 0), labels_of(batch, number)
+        mask = batch.mask & ~labels.isnan() if number else batch.mask
+        labels = labels.nan_to_num() if number else labels
+        if objective.loss == "listwise" or objective.listwise:
+            terms.append(pkgutil.resolve_name(LOSSES[listwise])(scores, _gains(labels.float(), objective.loss), mask))
+        if objective.loss != "listwise":
+            values = (labels - objective.mean) / objective.std if objective.loss == "numeric" else labels
+            terms.append(pkgutil.resolve_name(LOSSES[objective.loss])(scores, values.float(), mask))
+    losses = sum(terms[1:], start=terms[0])
+    return (losses if weights is None else losses * weights[..., 0]).sum() / outputs.shape[2]
+
+
+def _gains(labels: Tensor, loss: str) -> Tensor:
+    """Grades count in proportion, and so little that the predicted grade stays calibrated."""
+    return labels / labels.sum(-1, keepdim=True).clamp(min=1e-9) * 0.05 if loss == "numeric" else labels

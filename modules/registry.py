@@ -13,6 +13,7 @@ ENCODERS = {
 ENCODERS_WITH_USER_ID = ("mf", "shan")
 
 INTERACTIONS = {
+    "attention": "quorank.modules.interactions.attention:Attention",
     "mlp_dot": "quorank.modules.interactions.mlp:MlpDot",
     "mlp": "quorank.modules.interactions.mlp:Mlp",
     "dot": "quorank.modules.interactions.dot:Dot",
@@ -39,6 +40,8 @@ REQUEST_METRICS = {
     "hit@1": "quorank.modules.metrics:hit_at_1",
     "hit@5": "quorank.modules.metrics:hit_at_5",
     "hit@10": "quorank.modules.metrics:hit_at_10",
+    "ndcg@5": "quorank.modules.metrics:ndcg_at_5",
+    "ndcg@10": "quorank.modules.metrics:ndcg_at_10",
 }
 """Means over requests. Training stops by the first."""
 ROW_METRICS = {
@@ -47,11 +50,13 @@ ROW_METRICS = {
         "log_loss": "quorank.modules.metrics:log_loss",
         "mse": "quorank.modules.metrics:mse",
         "mae": "quorank.modules.metrics:mae",
+        "calibration": "quorank.modules.metrics:calibration",
     },
     "numeric": {
         "r2": "quorank.modules.metrics:r2",
         "mse": "quorank.modules.metrics:mse",
         "mae": "quorank.modules.metrics:mae",
+        "calibration": "quorank.modules.metrics:calibration",
     },
 }
 """Over all candidates, by the kind of label. Where requests have no metrics, training stops by the first of these."""

@@ -20,7 +20,7 @@ class ModelSettings(Section):
     dim: PositiveInt = Field(default=64, multiple_of=4, le=4096)
     """Width of every embedding."""
     hidden: PositiveInt = 128
-    """Width of a recurrent state, or of an attention block's feed-forward layer."""
+    """Width of a recurrent state, of an attention block's feed-forward layer, and of the interaction attention."""
     layers: PositiveInt = 2
     """Blocks of sasrec, hstu and nextitnet."""
     heads: PositiveInt = 2
@@ -28,7 +28,8 @@ class ModelSettings(Section):
     interaction: str = Field(
         default="auto",
         description=f"How a candidate is scored: {', '.join(INTERACTIONS)}. "
-        "auto is model.head for a log, and table.model for a wide table.",
+        "auto is attention for logged requests, model.head for other logs, "
+        "and table.model for a wide table.",
     )
     head: Literal["mlp_dot", "mlp"] = "mlp_dot"
     """mlp is the paper's. mlp_dot adds the dot product of user and item."""
@@ -42,6 +43,10 @@ class ModelSettings(Section):
     """On the history's embeddings and inside the encoder."""
     features: bool = True
     """Use the items' popularity and the data's feature columns."""
+    statistics: bool = False
+    """Use the history statistics too. It is on by default for logged requests."""
+    members: PositiveInt = Field(default=4, le=64)
+    """Of the interaction attention: networks that share most weights, and whose scores are averaged."""
 
     @field_validator("encoder")
     @classmethod
@@ -119,6 +124,8 @@ class TableModelSettings(Section):
 class AdapterShape(Section):
     """These settings decide an adapter's weights."""
 
+    form: Literal["paper", "rivals"] = "paper"
+    """rivals compares each candidate with the others, and is the default for logged requests. paper is Ada-Ranker's."""
     dim: PositiveInt = 64
     """Width of z, the summary of a candidate set."""
     summary: Literal["stochastic", "mean"] = "stochastic"

@@ -25,6 +25,8 @@ class ModelSpec:
     table: TableModelSettings
     max_history: int
     adapter: AdapterShape | None = None
+    output: int = 0
+    """Which objective an interaction scores, where each objective has an interaction of its own."""
 
     @property
     def interaction(self) -> str:
@@ -39,12 +41,12 @@ class ModelSpec:
     @property
     def loss(self) -> str:
         """Return the name of its loss."""
-        return self.model.loss if self.schema.objective.loss == "listwise" else self.schema.objective.loss
+        return self.model.loss if self.schema.has_history else self.schema.objectives[self.output].loss
 
     @property
     def has_candidate_rows(self) -> bool:
         """Tell whether it computes on each candidate of each request, and not only on each distinct item."""
-        return self.sparse or bool(self.schema.of("candidate"))
+        return self.sparse or bool(self.schema.of("candidate") or self.schema.statistics)
 
     @property
     def needs_user(self) -> bool:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..data.errors import QuorankError
-from ..data.featurizer.featurizer import USER_ID
+from ..data.featurizer.histories import USER_ID
 from ..data.featurizer.request_file import RequestFile
 from ..data.folders import replacing
 from ..data.io.cells import CANDIDATES
@@ -17,6 +17,7 @@ from ..data.settings import RequestFormat
 from .ranker import Ranker
 from .runtime.launch import check_devices, launch
 from .runtime.world import World
+from .serving.exported_model import Blend
 from .serving.manifest import ExportManifest
 from .settings import TrainerSettings
 from .table_ranker import TableRanker
@@ -32,13 +33,17 @@ def rank(
     adapter: bool = True,
     devices: int | None = None,
     options: RequestFormat | None = None,
+    blend: Blend | None = None,
 ) -> Counter[str]:
-    """Write a row for each row of `requests` to the Parquet file `out`. Return counts of them and of fallbacks."""
+    """Write a row for each row of `requests` to the Parquet file `out`. Return counts of them and of fallbacks.
+
+    With a `blend`, the score is the weighted sum of the labels' predictions.
+    """
     _require_replaceable(Path(out))
     if not ExportManifest.read(Path(model)).spec.schema.has_history and check_devices(devices) is None:
         # Encoding a table's rows takes longer than scoring them, and every rank would do it.
         devices = devices or 1
-    arguments = Path(model), requests, Path(out), adapter, options or RequestFormat()
+    arguments = Path(model), requests, Path(out), adapter, options or RequestFormat(), blend
     return launch(f"{__name__}:rank_on_ranks", arguments, devices, TrainerSettings())
 
 
@@ -56,13 +61,19 @@ def _require_replaceable(out: Path) -> None:
 
 
 def rank_on_ranks(
-    world: World, model: Path, requests: str | Path, out: Path, adapter: bool, options: RequestFormat
+    world: World,
+    model: Path,
+    requests: str | Path,
+    out: Path,
+    adapter: bool,
+    options: RequestFormat,
+    blend: Blend | None,
 ) -> Counter[str]:
     """Score a share of every part of the file with the whole model. Rank 0 writes the parts, in order."""
     file = RequestFile(requests, ExportManifest.read(model).spec.schema, options)
     ranker = TableRanker.load(model, world.device) if file.as_rows else Ranker.load(model, world.device)
     file.open_for(ranker.featurizer, labelled=False)
-    answer = _answerer(ranker, file, world, adapter)
+    answer = _answerer(ranker, file, world, adapter, blend)
     empty = answer(file.empty)
     with ExitStack() as stack:
         writer = None
@@ -78,16 +89,17 @@ def rank_on_ranks(
 
 
 def _answerer(
-    ranker: Ranker | TableRanker, file: RequestFile, world: World, adapter: bool
+    ranker: Ranker | TableRanker, file: RequestFile, world: World, adapter: bool, blend: Blend | None
 ) -> Callable[[pa.Table], pa.Table]:
     if isinstance(ranker, TableRanker):
         return lambda rows: pa.table(
-            {name: rows[ours] for ours, name in file.ids.items()} | {"score": ranker.score(rows, adapter, world)},
+            {name: rows[ours] for ours, name in file.ids.items()} | ranker.predict(rows, adapter, world, blend=blend),
             metadata=_SCORED,
         )
 
     def answer(lists: pa.Table) -> pa.Table:
         start, stop = (len(lists) * rank // world.ranks for rank in (world.rank, world.rank + 1))
-        return pa.concat_tables(world.gather(ranker.rank_table(lists[start:stop], adapter)))
+        shares = world.gather(ranker.rank_table(lists[start:stop], adapter, blend=blend))
+        return pa.concat_tables(shares).replace_schema_metadata(_SCORED)
 
     return answer

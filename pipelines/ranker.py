@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from ..data.errors import QuorankError
-from ..data.featurizer.featurizer import HISTORY, HISTORY_TIME, USER_ID
+from ..data.featurizer.histories import HISTORY, HISTORY_TIME, USER_ID
 from ..data.featurizer.ids import id_array
 from ..data.io.cells import CANDIDATES
 from ..data.jagged import Jagged, list_lengths
 from ..data.requests import nested
-from .serving.exported_model import ExportedModel
+from .serving.exported_model import Blend, ExportedModel
 
 Id = TypeVar("Id")
 _CANDIDATES_AT_ONCE = 1 << 20
@@ -28,7 +28,7 @@ class Ranking(NamedTuple, Generic[Id]):
     ranked: list[Id]
     """The candidates, best first. Ties keep their given order."""
     scores: list[float]
-    """Logits in the candidates' given order. They compare candidates of one request, not requests."""
+    """In the candidates' given order. Without a blend they are logits, which compare candidates of one request."""
 
 
 class Ranker(ExportedModel):
@@ -51,11 +51,13 @@ class Ranker(ExportedModel):
         history_time: Sequence[Any] | None = None,
         event_features: Mapping[str, Sequence[Any]] | None = None,
         candidate_features: Mapping[str, Sequence[Any]] | None = None,
+        blend: Blend | None = None,
     ) -> Ranking[Id]:
         """Rank one request. `history` is oldest first, or None if the ranker was loaded with a log.
 
         `context`, `event_features` and `candidate_features` hold the columns given to `prepare` under those names.
-        The last two have a list for each column, aligned with `history` and `candidates`.
+        The last two have a list for each column, aligned with `history` and `candidates`. A `blend` orders by the
+        weighted sum of the labels' predictions.
         """
         featurizer, columns = self.featurizer, self.featurizer.columns_of
         if isinstance(history, str) or isinstance(candidates, str):
@@ -90,27 +92,35 @@ class Ranker(ExportedModel):
                 lists[HISTORY_TIME] = history_time
             lists |= {f"history_{name}": values for name, values in given["event"].items()}
             lists |= {f"candidate_{name}": values for name, values in given["candidate"].items()}
-            scores = self.scorer.score_all(featurizer.lists(_one_row(request, lists)), adapter).astype(np.float32)
+            scores = self.scorer.score_all(featurizer.lists(_one_row(request, lists)), adapter)
+        scores = self._blended(scores, blend).astype(np.float32)
         return Ranking([candidates[index] for index in _best_first(scores[None])[0].tolist()], scores.tolist())
 
-    def rank_table(self, requests: pa.Table | pa.RecordBatch, adapter: bool = True) -> pa.Table:
-        """Rank many requests. Return `user_id` if given, `candidates`, `scores` and `ranked`, in input order."""
+    def rank_table(
+        self, requests: pa.Table | pa.RecordBatch, adapter: bool = True, *, blend: Blend | None = None
+    ) -> pa.Table:
+        """Rank many requests, and return a row for each in input order.
+
+        The columns are `user_id` if given, `candidates`, `scores`, `ranked`, and each calibrated `score_LABEL`.
+        """
         table = self.featurizer.checked(requests, as_rows=False)
         sizes = list_lengths(table[CANDIDATES])
         # Ids are looked up for many batches at once, since they repeat.
         step = max(_CANDIDATES_AT_ONCE // (int(sizes.max(initial=0)) + self.scorer.spec.max_history), 1)
-        values, order = [np.zeros(0, np.float32)], [np.zeros(0, np.int64)]
+        outputs, order = [np.zeros((0, len(self.featurizer.schema.objectives)))], [np.zeros(0, np.int64)]
         for start in range(0, len(table), step):
             part = self.featurizer.lists(table[start : start + step])
-            scores = Jagged(self.scorer.score_all(part, adapter).astype(np.float32), part.candidates.offsets)
+            outputs.append(self.scorer.score_all(part, adapter))
+            scores = Jagged(self._blended(outputs[-1], blend).astype(np.float32), part.candidates.offsets)
             best = _best_first(scores.padded(-np.inf))
-            values.append(scores.values)
             order.append(best[np.arange(best.shape[1]) < scores.lengths[:, None]])
-        scores = Jagged.from_lengths(np.concatenate(values), sizes)
+        columns = self._columns(np.concatenate(outputs), blend)
+        scores = Jagged.from_lengths(columns.pop("score").astype(np.float32), sizes)
         ids = pc.list_flatten(table[CANDIDATES]).combine_chunks()
         ranked = nested(ids.take(scores.offsets[scores.row_of_value] + np.concatenate(order)), sizes)
-        given = table.select([name for name in (USER_ID, CANDIDATES) if name in table.column_names])
-        return given.append_column("scores", scores.to_arrow()).append_column("ranked", ranked)
+        given = {name: table[name] for name in (USER_ID, CANDIDATES) if name in table.column_names}
+        predictions = {name: nested(pa.array(own), sizes) for name, own in columns.items()}
+        return pa.table(given | {"scores": scores.to_arrow(), "ranked": ranked} | predictions)
 
 
 def _one_row(request: Mapping[str, Any], lists: Mapping[str, Sequence[Any]]) -> pa.Table:

@@ -43,9 +43,11 @@ class StageSettings(Section):
     patience: PositiveInt = 3
     """Validations in a row without progress that end the stage."""
     min_gain: float = Field(default=2e-4, ge=0)
-    """The rise in validation GAUC, AUC or R2 that counts as progress."""
+    """The rise in the first validation metric that counts as progress."""
     decay: float = Field(default=0.5, gt=0, le=1)
     """Multiplies the learning rates after a validation without progress."""
+    running_mean: bool = False
+    """Validate and keep a running mean of the dense weights, in which the noise of single steps cancels."""
     average: Literal["none", "weights", "snapshots"] = "none"
     """Cycle the learning rates between validations, and end with the best snapshots' mean weights or mean score."""
     snapshots: PositiveInt = Field(default=4, le=32)

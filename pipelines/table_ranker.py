@@ -9,32 +9,37 @@ import torch
 
 from ..data.errors import QuorankError
 from .runtime.world import World
-from .serving.exported_model import ExportedModel
+from .serving.exported_model import Blend, ExportedModel
+
+Rows = pa.Table | pa.RecordBatch | Sequence[Mapping[str, Any]]
 
 
 class TableRanker(ExportedModel):
     """A table ranker scores rows that have the columns given to `prepare`."""
 
     def score(
-        self,
-        rows: pa.Table | pa.RecordBatch | Sequence[Mapping[str, Any]],
-        adapter: bool = True,
-        world: World | None = None,
+        self, rows: Rows, adapter: bool = True, world: World | None = None, *, blend: Blend | None = None
     ) -> np.ndarray:
         """Return each row's probability or predicted number, or for logged requests a logit that orders them.
 
-        Give a request's rows in one call. The ranks of a `world` share the work, and must all be given the same rows.
+        With a `blend`, return the weighted sum of the labels' predictions. Give a request's rows in one call. The
+        ranks of a `world` share the work, and must all be given the same rows.
         """
+        return self.predict(rows, adapter, world, blend=blend)["score"]
+
+    def predict(
+        self, rows: Rows, adapter: bool = True, world: World | None = None, *, blend: Blend | None = None
+    ) -> dict[str, np.ndarray]:
+        """Return that `score`, and each label's probability or predicted number as `score_LABEL`."""
         try:
             table = pa.Table.from_pylist(list(rows)) if isinstance(rows, Sequence) else pa.table(rows)
         except pa.ArrowException as error:
             raise QuorankError(f"each column's values must be of one type: {error}") from error
-        result = np.zeros(len(table))
+        result = np.zeros((len(table), len(self.featurizer.schema.objectives)))
         if not len(table):
-            return result
+            return self._columns(result, blend)
         requests, order = self.featurizer.rows(table)
         share = (world.rank, world.ranks) if world else ()
-        scores = torch.from_numpy(self.scorer.score_all(requests, adapter, *share))
-        scores = world.total(scores) if world else scores
-        result[order] = (scores.sigmoid() if self.featurizer.schema.objective.loss == "binary" else scores).numpy()
-        return result[self.featurizer.first_rows(table)]
+        scores = self.scorer.score_all(requests, adapter, *share)
+        result[order] = world.total(torch.from_numpy(scores)).numpy() if world else scores
+        return self._columns(result[self.featurizer.first_rows(table)], blend)

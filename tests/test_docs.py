@@ -26,12 +26,17 @@ from quorank.pipelines.settings import settings_from
 ROOT = Path(__file__).parents[1]
 PAGES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("install", "data", "embeddings", "model", "training", "cluster", "ranking")),
+    *(f"docs/{name}.md" for name in ("install", "data", "traffic", "embeddings", "model", "training", "cluster")),
+    "docs/ranking.md",
     "docs/tables.md",
     "docs/tuning.md",
     "docs/architecture.md",
 ]
-BENCHMARK_PAGES = ["docs/accuracy.md", "docs/speed.md", "docs/table-results.md", "docs/tuning-results.md"]
+BENCHMARK_PAGES = [
+    "docs/accuracy.md",
+    "docs/speed.md",
+    *(f"docs/{n}-results.md" for n in ("table", "traffic", "tuning")),
+]
 PATH = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "GLOO_SOCKET_IFNAME": "lo"}
 
 
@@ -59,6 +64,8 @@ def write_inputs(folder):
             "item_id": item,
             "clicked": label,
             "price": item / 7,
+            "seconds": label * item / 3,
+            "position": item % 3,
         }
         for number, r in enumerate(lists)
         for item, label in zip(r["candidates"], r["labels"], strict=True)
@@ -156,6 +163,9 @@ def test_the_benchmark_commands_run(data, tmp_path, monkeypatch, page):
     elif page == "docs/speed.md":
         monkeypatch.setattr("contests.embedding_bag._IDS", [2000, 5000])
         sys.argv += ["--only", "bags"]
+    elif page == "docs/traffic-results.md":
+        monkeypatch.setattr("window_statistics.EVENTS", (2000, 20_000))
+        sys.argv += ["--only", "statistics"]
     elif page == "docs/table-results.md":
         monkeypatch.setattr(benchmark, "write_synthetic_table", lambda path, rows: write_synthetic_table(path, 999, 0))
         sys.argv += ["--only", "planted"]

@@ -1,31 +1,36 @@
 """Statistics of the strictly earlier rows that share a key, within a window of time."""
 
 import numpy as np
-from numba import njit
 
 from ..hashing import combined, numbered
 from ..transforms import Statistic
+from .timeline import Timeline, Totals
 
 _PRIOR_ROWS = 2
+_SUMS = Totals(np.arange(2), np.zeros(2))
 
 
 def window_statistic(
     statistic: Statistic, times: np.ndarray, keys: np.ndarray, values: np.ndarray | None, window: float, prior: float
 ) -> np.ndarray:
-    """Compute each row's statistic over the earlier rows with its key. All arrays are [rows].
+    """Compute a statistic for rows whose `times` ascend. A row at time t sees those in [t - window, t).
 
-    `times` ascend. A row at time t sees those in [t - window, t), and a row with no key gets NaN.
-
-    A rate is the mean of the known labels, drawn towards `prior` while there are few.
+    A row with no key gets NaN. A rate is the mean of the known labels, drawn towards `prior` while there are few.
     """
-    groups, count = numbered(keys)
-    amounts, pairs = np.ones(len(times)), np.zeros(0, np.int32)
-    if values is not None and statistic == "distinct":
-        amounts, pairs = np.where(values == 0, np.nan, 1), numbered(combined(keys, values))[0]
-    elif values is not None:
-        # Sums of float32 values are all but exact in float64, so a result does not depend on where a replay begins.
+    # Sums of float32 values are all but exact in float64, so a result does not depend on where a replay begins.
+    amounts = np.ones(len(times))
+    if values is not None and statistic != "distinct":
         amounts = np.where(np.abs(values) < 1e38, values, np.nan).astype(np.float32).astype(np.float64)
-    rows, total, latest = _slide(times, groups, count, amounts, pairs, window)
+
+    def timeline(rows: np.ndarray) -> Timeline:
+        return Timeline.build(keys[rows], times[rows], np.stack([np.ones(len(times)), amounts], 1)[rows], _SUMS)
+
+    if values is not None and statistic == "distinct":
+        entering, leaving = map(timeline, _runs(times, combined(keys, values), values != 0, window))
+    else:
+        entering = leaving = timeline(~np.isnan(amounts))
+    entered, _, latest = entering.before(keys, times)
+    rows, total = (entered - leaving.before(keys, times - window)[0]).T
     with np.errstate(invalid="ignore"):
         match statistic:
             case "mean":
@@ -39,35 +44,11 @@ def window_statistic(
     return np.where(keys == 0, np.nan, result)
 
 
-@njit(cache=True, nogil=True)
-def _slide(
-    times: np.ndarray, groups: np.ndarray, count: int, amounts: np.ndarray, pairs: np.ndarray, window: float
-) -> np.ndarray:
-    """Return [3, rows]: the count of the key's rows that have an amount, their sum, and their latest time.
-
-    With `pairs`, each pair counts once.
-    """
-    running, result, pair_counts = np.zeros((count, 3)), np.empty((3, len(times))), np.zeros(len(pairs), np.int32)
-    entered = left = 0
-    for row in range(len(times)):
-        while True:
-            if times[entered] < times[row]:
-                event, sign, entered = entered, 1, entered + 1
-            elif times[left] < times[row] - window:
-                event, sign, left = left, -1, left + 1
-            else:
-                break
-            if np.isnan(amounts[event]):
-                continue
-            if len(pairs):
-                pair_counts[pairs[event]] += sign
-                if pair_counts[pairs[event]] != (sign > 0):
-                    continue
-            group = groups[event]
-            running[group, 0] += sign
-            running[group, 1] = running[group, 1] + sign * amounts[event] if running[group, 0] else 0.0
-            if sign > 0:
-                running[group, 2] = times[event]
-        for part in range(3):
-            result[part, row] = running[groups[row], part]
-    return result
+def _runs(times: np.ndarray, pairs: np.ndarray, present: np.ndarray, window: float) -> tuple[np.ndarray, np.ndarray]:
+    """Mark the first and the last row of each run of one value, within which it never leaves the window."""
+    numbers = numbered(pairs)[0]
+    order = np.argsort(numbers, kind="stable")
+    joined = (np.diff(numbers[order]) == 0) & (times[order[:-1]] >= times[order[1:]] - window)
+    first, last = present.copy(), present.copy()
+    first[order[1:][joined]], last[order[:-1][joined]] = False, False
+    return first, last

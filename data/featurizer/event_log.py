@@ -14,7 +14,7 @@ from ..errors import QuorankError
 from ..features.columns import MISSING, keys_of
 from ..features.events import cell_keys, duplicate_events, exact_times
 from ..hashing import combined
-from ..io.cells import Cells
+from ..io.cells import Cells, category_text
 from ..io.filters import RowFilter
 from ..io.source import Source
 from ..io.times import parse_times, same_units
@@ -40,6 +40,16 @@ def read_times(cells: Cells, what: str, known: LogFormat, of_requests: bool = Fa
         expected = "dates" if known.dates else f"numbers like {known.latest:.0f}" if known.latest else "numbers"
         raise QuorankError(f"{what} gives times in other units than the model's log, which has {expected}")
     return times, known.model_copy(update={"dates": clock.dates, "latest": latest})
+
+
+def read_request_times(cells: Cells, name: str, known: LogFormat, of_requests: bool) -> Cells:
+    """Read the times of requests or of the events that they carry, none of which may be unreadable."""
+    times = read_times(cells, f"column {name!r}", known, of_requests)[0]
+    if times.null_count > cells.null_count:
+        unreadable = category_text(cells.filter(times.is_null()), f"column {name!r}").drop_null()
+        if len(unreadable):
+            raise QuorankError(f"column {name!r} holds {unreadable[0].as_py()!r}, which is not a time")
+    return times
 
 
 def _open_log(location: str | Path, wanted: Sequence[str], known: LogFormat, given: TextFormat) -> Source:
@@ -86,7 +96,10 @@ class EventLog:
     def read(
         cls, location: str | Path, schema: Schema, text: TextFormat | None = None, users: np.ndarray | None = None
     ) -> Self:
-        """Read a log into memory. With the sorted keys of some `users`, only their events are kept."""
+        """Read a log into memory. With the sorted keys of some `users`, only their events are kept.
+
+        History statistics need every user's events, so a model that has them keeps all.
+        """
         if schema.log is None:
             raise QuorankError("--log is for a model with a history, and this one is of a wide table; leave it out")
         user, item, time = schema.feature(USER).column, schema.feature(ITEM).column, str(schema.time)
@@ -101,18 +114,21 @@ class EventLog:
         row_filter = RowFilter(schema.log.where, source)
         context = [f for f in schema.of("request") if f.column in schema.log.context and source.has(f.column)]
         names, parts = [user, item, time, *columns, *(f.column for f in context), *row_filter.columns], []
-        other_times, room = [], _OTHER_TIMES
+        other_times, room, found = [], _OTHER_TIMES, 0
         for batch in source.batches(names):
             batch = row_filter(batch, Counter())
+            kept = np.ones(len(batch), bool)
             if users is not None:
                 kept = _find(keys_of(batch[user], user, exact=True), users) < len(users)
+            found += int(kept.sum())
+            if users is not None and schema.statistics is None:
                 if room > 0:
                     other_times.append(batch[time].filter(pa.array(~kept)))
                     room -= len(other_times[-1])
                 batch = batch.filter(pa.array(kept))
             parts.append(batch)
         table = pa.Table.from_batches(parts, source.schema(names))
-        if not len(table) and (users is None or len(users) >= ENOUGH_TO_JUDGE):
+        if not found and (users is None or len(users) >= ENOUGH_TO_JUDGE):
             raise QuorankError(
                 f"{source.location} has no event of the requests' users; are their ids spelled the same?"
             )

@@ -4,9 +4,9 @@ Requests come as lists, with a row for each request, or as rows, with one for ea
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property, reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,34 +14,19 @@ import pyarrow.compute as pc
 
 from ..catalogue import Catalogue
 from ..errors import QuorankError
-from ..features.columns import MISSING, read_labels, request_numbers
-from ..features.events import cell_keys, event_gaps, events_before, exact_times, time_gaps, value_keys
-from ..features.kinds import encode_features, kind_of
+from ..features.columns import MISSING, keys_of, read_labels, request_numbers
+from ..features.events import cell_keys, value_keys
 from ..features.packed import PackedEncoder
+from ..features.targets import target_values
 from ..hashing import combined
-from ..io.cells import CANDIDATES, LABELS, Cells, aligned, binary_labels, category_text, is_list, require_aligned
-from ..jagged import Jagged, list_lengths, offsets_of, ranges
-from ..moments import canonical_order, tied_events
+from ..io.cells import CANDIDATES, LABELS, Cells, aligned, binary_labels, is_list, require_aligned
+from ..jagged import Jagged, list_lengths
 from ..requests import MAX_CANDIDATES, Requests, RequestSet, Values, take_values
-from ..schema import GAP, ITEM, USER, Feature, Schema, Scope
-from ..vocabulary import UNKNOWN
-from .event_log import ENOUGH_TO_JUDGE, EventLog, read_times
-from .ids import IdLookup
-
-HISTORY, HISTORY_TIME, USER_ID = "history", "history_time", "user_id"
-_Matches = dict[str, tuple[np.ndarray, np.ndarray]]
-"""By column, how many values each cell has, and how many of those the model knows."""
-
-
-class _Histories(NamedTuple):
-    """The fields of a `RequestSet` that describe its histories, and the time from each one's end to its request."""
-
-    sequences: Jagged
-    sequence: np.ndarray
-    end: np.ndarray
-    past_events: np.ndarray
-    values: Values
-    gaps: np.ndarray | None
+from ..schema import GAP, ITEM, USER, Schema
+from .encoder import CellEncoder
+from .event_log import ENOUGH_TO_JUDGE, EventLog, read_request_times
+from .histories import HISTORY, HISTORY_TIME, USER_ID, CarriedHistories, LoggedHistories
+from .statistics import RequestStatistics
 
 
 class Featurizer:
@@ -52,33 +37,23 @@ class Featurizer:
         self.log: EventLog | None = None
         """Gives the histories, if it is set before the first request."""
         self._catalogue, self._max_history, self._needs_user = catalogue, max_history, needs_user
-        self._features: dict[Scope, list[Feature]] = {s: schema.of(s) for s in ("request", "event", "candidate")}
-        self.columns_of: dict[str, list[str]] = {
-            s: [f.column for f in of if f.column != GAP] for s, of in self._features.items()
-        }
-        """By scope, the columns that `prepare` was given as features."""
-        self._has_gaps = any(feature.column == GAP for feature in schema.features)
-        self._simultaneous = schema.log is not None and schema.log.simultaneous
+        self._encoder = CellEncoder(schema, catalogue, self.tally)
+        self.columns_of = self._encoder.columns_of
         self.packed = None if schema.has_history else PackedEncoder(schema, catalogue, self.tally)
-
-    @cached_property
-    def _items(self) -> IdLookup:
-        return IdLookup(self._catalogue.vocabulary(ITEM))
-
-    @cached_property
-    def _users(self) -> IdLookup:
-        return IdLookup(self._catalogue.vocabulary(USER))
 
     @property
     def reads_time(self) -> bool:
         """Tell whether a request's time matters, where it has one."""
-        return self._has_gaps or self.log is not None
+        return self._encoder.has_gaps or self.log is not None or self.schema.statistics is not None
 
-    def list_columns(self, as_rows: bool) -> dict[str, str]:
-        """Name the columns of lists that requests must have, each with the list of ids that it is as long as."""
-        names = {}
+    def list_columns(self, as_rows: bool, timed: bool = False) -> dict[str, str]:
+        """Name the columns of lists that requests must have, each with the list of ids that it is as long as.
+
+        If the requests are `timed`, their histories' times are among them wherever they are of use.
+        """
+        names, timed = {}, timed and self.schema.statistics is not None
         if not self.packed and self.log is None:
-            names |= dict.fromkeys([HISTORY, HISTORY_TIME] if self._has_gaps else [HISTORY], HISTORY)
+            names |= dict.fromkeys([HISTORY, HISTORY_TIME] if self._encoder.has_gaps or timed else [HISTORY], HISTORY)
             names |= {f"history_{column}": HISTORY for column in self.columns_of["event"]}
         if not as_rows:
             names[CANDIDATES] = CANDIDATES
@@ -108,10 +83,17 @@ class Featurizer:
         def flat(name: str) -> Cells:
             return aligned(table[name], sizes, name, CANDIDATES)
 
-        labels = binary_labels(flat(LABELS), f"column {LABELS!r}") if labelled else np.zeros(sizes.sum(), np.int8)
-        items = Jagged.from_lengths(self._items(pc.list_flatten(candidates), CANDIDATES), sizes)
-        values = self._encode("candidate", lambda column: flat(f"candidate_{column}"))
-        return self._requests(table, self._times(table), items, labels, values, labelled)
+        ids, labels = pc.list_flatten(candidates), np.zeros(sizes.sum(), np.int8)
+        items = Jagged.from_lengths(self._encoder.items(ids, CANDIDATES), sizes)
+        values = self._encoder.encode("candidate", lambda column: flat(f"candidate_{column}"))
+        if labelled:
+            first, *further = self.schema.objectives
+            graded = first.loss == "numeric"
+            labels = read_labels(flat(LABELS), first) if graded else binary_labels(flat(LABELS), f"column {LABELS!r}")
+            if np.isnan(labels).any():
+                raise QuorankError(f"column {LABELS!r} has an empty cell; every candidate needs a label")
+            values |= target_values([read_labels(flat(o.label), o) for o in further], None, None)
+        return self._requests(table, self._times(table), items, ids, labels, values, labelled)
 
     def rows(self, table: pa.Table | pa.RecordBatch, labelled: bool = False) -> tuple[RequestSet, np.ndarray]:
         """Featurise a table with a row for each candidate. Also return the table's row of each candidate.
@@ -119,28 +101,30 @@ class Featurizer:
         If the rows are `labelled`, those without a label are left out. In a model with a history, the rows of one
         item in a request make one candidate, which has the features of the first and the highest label.
         """
-        table, objective = self.checked(table, as_rows=True), self.schema.objective
+        table, objectives = self.checked(table, as_rows=True), self.schema.objectives
         self.tally["rows"] += len(table)
-        labels = read_labels(table[objective.label], objective) if labelled else np.zeros(len(table))
+        every = [read_labels(table[o.label], o) for o in objectives] if labelled else [np.zeros(len(table))]
         request = self._request_numbers(table)
         first = self._first_rows(table, request)
         if not self.packed:
-            given, labels = labels, np.full(len(table), np.nan)
-            np.fmax.at(labels, first, given)
+            every = [_highest(own, first) for own in every]
+        labels, *further = every
         rows = np.flatnonzero(~np.isnan(labels))
         rows, sizes = rows[np.argsort(request[rows], kind="stable")], np.bincount(request[rows])
         kept = np.flatnonzero(sizes)
         sizes = sizes[kept]
         if labelled:
             self.tally["left out"] += int(np.isnan(labels[first]).sum())
+        values = target_values([own[rows] for own in further], None, None)
         if self.packed:
-            return RequestSet.without_history(sizes, labels[rows], take_values(self.packed(table), rows)), rows
+            return RequestSet.without_history(sizes, labels[rows], take_values(self.packed(table), rows) | values), rows
         column = self.schema.feature(ITEM).column
-        items = Jagged.from_lengths(self._items(table[column], column)[rows], sizes)
-        values = self._encode("candidate", lambda name: table[name].take(rows))
+        items = Jagged.from_lengths(self._encoder.items(table[column], column)[rows], sizes)
+        values |= self._encoder.encode("candidate", lambda name: table[name].take(rows))
         described, times = self._described(table, request)
         times = None if times is None else times[kept]
-        return self._requests(described.take(kept), times, items, labels[rows], values, labelled), rows
+        ids = table[column].take(rows)
+        return self._requests(described.take(kept), times, items, ids, labels[rows], values, labelled), rows
 
     def first_rows(self, table: pa.Table | pa.RecordBatch) -> np.ndarray:
         """Return for each row the one that `rows` makes its candidate of: itself, unless it repeats an item."""
@@ -151,14 +135,14 @@ class Featurizer:
 
     def one(self, request: Mapping[str, Any]) -> Requests | None:
         """Featurise one request of Python values quickly, or return None if it takes more than ids and a context."""
-        if self.reads_time or self._features["candidate"] or not request[CANDIDATES]:
+        if self.reads_time or self._encoder.features["candidate"] or not request[CANDIDATES]:
             return None
         history, user = request[HISTORY], request[USER_ID]
         recent, items = (
-            self._items(history[-self._max_history :], HISTORY),
-            self._items(request[CANDIDATES], CANDIDATES),
+            self._encoder.items(history[-self._max_history :], HISTORY),
+            self._encoder.items(request[CANDIDATES], CANDIDATES),
         )
-        users, end = None if user is None else self._users([user], USER_ID), np.array([len(recent)])
+        users, end = None if user is None else self._encoder.users([user], USER_ID), np.array([len(recent)])
         self._count(users, recent, end, items, len(items))
         return Requests(
             sequences=Jagged(recent, np.array([0, len(recent)])),
@@ -169,7 +153,7 @@ class Featurizer:
             labels=np.zeros((1, len(items)), np.int8),
             source=np.zeros(1, np.int8),
             past_events=np.array([len(history)]),
-            features={"request": self._encode("request", lambda column: pa.array([request[column]]))},
+            features={"request": self._encoder.encode("request", lambda column: pa.array([request[column]]))},
         )
 
     def require_known(self, tally: Mapping[str, int], location: str) -> None:
@@ -180,7 +164,7 @@ class Featurizer:
                     f"the model knows none of the {tally[what]:,} {what} in {location}; "
                     "spell ids as the log did, and check --list-separator"
                 )
-        for feature in (*self._features["event"], *self._features["candidate"]):
+        for feature in (*self._encoder.features["event"], *self._encoder.features["candidate"]):
             what = f"{feature.scope} values of {feature.column}"
             if tally.get(what, 0) >= ENOUGH_TO_JUDGE and not tally.get(f"known {what}"):
                 where = "the log" if feature.scope == "event" and self.log is not None else location
@@ -207,7 +191,7 @@ class Featurizer:
                 raise QuorankError(
                     f"the requests have no column {name!r}. Their columns are: {table.column_names}{fix}"
                 )
-        for name, ids in self.list_columns(as_rows).items():
+        for name, ids in self.list_columns(as_rows, HISTORY_TIME in names).items():
             if not is_list(table[name]):
                 raise QuorankError(f"column {name!r} must hold lists, and has type {table[name].type}")
             if name != ids:
@@ -222,7 +206,7 @@ class Featurizer:
         keys = [cell_keys(table[group or USER_ID], group or USER_ID)]
         if not group:
             keys.append(cell_keys(table[str(self.schema.time)], str(self.schema.time)))
-            keys += [value_keys(f, table[f.column]) for f in self._features["request"] if f.column != GAP]
+            keys += [value_keys(f, table[f.column]) for f in self._encoder.features["request"] if f.column != GAP]
         elif not self.packed and USER_ID in table.column_names:
             keys.append(cell_keys(table[USER_ID], USER_ID))
         return request_numbers(np.where(keys[0] == MISSING, MISSING, reduce(combined, keys)))
@@ -240,7 +224,7 @@ class Featurizer:
         """Return each request's first row with its first non-empty context, and the time of its earliest row."""
         first = np.unique(request, return_index=True)[1]
         described = table.take(first)
-        for feature in self._features["request"]:
+        for feature in self._encoder.features["request"]:
             if (column := feature.column) == GAP:
                 continue
             keys, chosen = value_keys(feature, table[column]), first.copy()
@@ -264,59 +248,17 @@ class Featurizer:
         name = str(self.schema.time)
         if not self.reads_time or name not in table.column_names:
             return None
-        times = self._read_times(table[name], name, of_requests=True)
-        return np.asarray(times.fill_null(_never(pa.types.is_integer(times.type))))
-
-    def _read_times(self, cells: Cells, name: str, of_requests: bool = False) -> Cells:
         known = self.schema.log if self.log is None else self.log.format
         assert known is not None
-        times = read_times(cells, f"column {name!r}", known, of_requests)[0]
-        if times.null_count > cells.null_count:
-            unreadable = category_text(cells.filter(times.is_null()), f"column {name!r}").drop_null()
-            if len(unreadable):
-                raise QuorankError(f"column {name!r} holds {unreadable[0].as_py()!r}, which is not a time")
-        return times
-
-    def _encode(self, scope: Scope, cells: Callable[[str], Cells], gaps: np.ndarray | None = None) -> Values:
-        """Encode the features of one scope, and count their values."""
-        values, matches = self._matched(scope, cells, gaps)
-        self._count_values(scope, matches, slice(None))
-        return values
-
-    def _matched(self, scope: Scope, cells: Callable[[str], Cells], gaps: np.ndarray | None) -> tuple[Values, _Matches]:
-        features, columns = self._features[scope], {column: cells(column) for column in self.columns_of[scope]}
-        values = encode_features(
-            features, self._catalogue, lambda f: pa.array(gaps) if f.column == GAP else columns[f.column]
-        )
-        matches: _Matches = {}
-        for feature in features:
-            kind, indices = kind_of(feature.kind), values[feature.key]
-            if not kind.has_vocabulary:
-                continue
-            assert isinstance(indices, Jagged)
-            column, known = columns[feature.column], indices.values != UNKNOWN
-            given = known = indices.keep(known).lengths if feature.multi else known
-            # Reading the cells again is needless if each is either known or null.
-            if feature.multi or np.count_nonzero(known) + column.null_count < len(column):
-                tokens, lengths = kind.tokens(feature, column)
-                filled = np.asarray(tokens.is_valid())
-                given = Jagged.from_lengths(filled, lengths).keep(filled).lengths
-            matches[feature.column] = given, known
-        return values, matches
-
-    def _count_values(self, scope: Scope, matches: _Matches, cells: np.ndarray | slice) -> None:
-        for column, (given, known) in matches.items():
-            total, found = int(given[cells].sum()), int(known[cells].sum())
-            self.tally[f"unknown values of {column}"] += total - found
-            if scope != "request":
-                self.tally[f"{scope} values of {column}"] += total
-                self.tally[f"known {scope} values of {column}"] += found
+        times = read_request_times(table[name], name, known, of_requests=True)
+        return np.asarray(times.fill_null(_never(pa.types.is_integer(times.type))))
 
     def _requests(
         self,
         table: pa.Table,
         times: np.ndarray | None,
         items: Jagged,
+        ids: Cells,
         labels: np.ndarray,
         candidate_values: Values,
         labelled: bool,
@@ -333,13 +275,13 @@ class Featurizer:
             )
         if self.reads_time:
             self.tally[f"unknown times in column {self.schema.time!r}"] += int(timeless.sum())
-        histories = self._carried(table, times) if self.log is None else self._logged(self.log, table[USER_ID], times)
+        histories = self._histories.histories(table, times)
         gaps = histories.gaps
         if gaps is not None:
             # A request that has no time is taken to come after the usual gap.
-            knots = next(f.knots for f in self._features["request"] if f.column == GAP) or ([0.0], [0.0])
+            knots = next(f.knots for f in self._encoder.features["request"] if f.column == GAP) or ([0.0], [0.0])
             gaps[timeless & (histories.end > 0)] = np.interp(0, knots[1], knots[0])
-        users = self._users(table[USER_ID], USER_ID) if USER_ID in table.column_names else None
+        users = self._encoder.users(table[USER_ID], USER_ID) if USER_ID in table.column_names else None
         requests = RequestSet(
             sequences=histories.sequences,
             sequence=histories.sequence,
@@ -350,67 +292,30 @@ class Featurizer:
             source=np.zeros(count, np.int8),
             past_events=histories.past_events,
             features={
-                "request": self._encode("request", table.column, gaps),
+                "request": self._encoder.encode("request", table.column, gaps),
                 "event": histories.values,
                 "candidate": candidate_values,
             },
         )
+        if self.schema.statistics is not None:
+            moments = np.where(timeless, np.inf, times)
+            past = self._histories.past(table, moments)
+            candidate_values |= self._statistics(requests, past, keys_of(ids, CANDIDATES, True), moments, self.tally)
         recent = requests.sequences.values
         if self.log is not None:
-            events = requests.recent_events(np.arange(count), self._max_history).values
-            recent = recent[events]
-            self._count_values("event", self._encoded_log[2], events)
+            recent = recent[requests.recent_events(np.arange(count), self._max_history).values]
         self._count(users, recent, requests.end, items.values, int(items.lengths.max(initial=0)))
         return requests
 
-    def _carried(self, table: pa.Table, moments: np.ndarray) -> _Histories:
-        """Encode the histories that the requests carry, of which only the latest events are read."""
-        history, rows = table[HISTORY], np.arange(len(table))
-        lengths = list_lengths(history)
-
-        def flat(name: str) -> Cells:
-            return aligned(table[name], lengths, name, HISTORY)
-
-        def keys_at(events: np.ndarray) -> list[np.ndarray]:
-            names = [HISTORY, *(f"history_{column}" for column in self.columns_of["event"])]
-            return [cell_keys(flat(name).take(events), name) for name in names]
-
-        past, times = lengths, None
-        if self._has_gaps:
-            times = Jagged.from_lengths(np.asarray(self._read_times(flat(HISTORY_TIME), HISTORY_TIME)), lengths)
-        if times is not None and self._simultaneous:
-            # An event at the request's own time is simultaneous with it, and so is not in its history.
-            at_request = times.values == moments[times.row_of_value]
-            past = lengths - times.keep(at_request).lengths
-        end = np.minimum(past, self._max_history)
-        recent = ranges(offsets_of(lengths)[:-1] + past - end, end)
-
-        between, until = None, None
-        if times is not None:
-            tied = tied_events(times.row_of_value, exact_times(flat(HISTORY_TIME), times.values)) & self._simultaneous
-            between, until = event_gaps(times, tied)[recent], time_gaps(times, rows, past, moments)
-            if (between < 0).any() or (time_gaps(times, rows, lengths, moments) < 0).any():
-                raise QuorankError(f"{HISTORY_TIME} must run from the oldest event on, and end by the request's time")
-            recent = canonical_order(tied, keys_at)[recent]
-        items = Jagged.from_lengths(self._items(pc.list_flatten(history).take(recent), HISTORY), end)
-        values = self._encode("event", lambda column: flat(f"history_{column}").take(recent), between)
-        return _Histories(items, rows, end, past, values, until)
+    @cached_property
+    def _histories(self) -> CarriedHistories | LoggedHistories:
+        if self.log is None:
+            return CarriedHistories(self._encoder, self._max_history)
+        return LoggedHistories(self._encoder, self._max_history, self.log)
 
     @cached_property
-    def _encoded_log(self) -> tuple[Jagged, Values, _Matches]:
-        assert self.log is not None
-        column, events = self.schema.feature(ITEM).column, self.log.events
-        gaps = event_gaps(self.log.times, self.log.tied) if self._has_gaps else None
-        values, matches = self._matched("event", events.column, gaps)
-        return Jagged(self._items(events[column], column), self.log.times.offsets), values, matches
-
-    def _logged(self, log: EventLog, users: Cells, moments: np.ndarray) -> _Histories:
-        """Find each request's history among its user's strictly earlier events."""
-        (items, values, _), rows = self._encoded_log, log.rows_of(users)
-        end = events_before(log.times, rows, moments)
-        return _Histories(
-            items, rows, end, end, values, time_gaps(log.times, rows, end, moments) if self._has_gaps else None
-        )
+    def _statistics(self) -> RequestStatistics:
+        return RequestStatistics(self.schema, self._catalogue, None if self.log is None else self.log.times)
 
     def _count(
         self, users: np.ndarray | None, recent: np.ndarray, end: np.ndarray, items: np.ndarray, widest: int
@@ -425,6 +330,13 @@ class Featurizer:
         for name, indices in (("history items", recent), ("candidates", items)):
             tally[name] += len(indices)
             tally[f"unknown {name}"] += len(indices) - int(np.count_nonzero(indices))
+
+
+def _highest(labels: np.ndarray, first: np.ndarray) -> np.ndarray:
+    """Give each row the highest label of the rows whose `first` it is, and the others none."""
+    highest = np.full(len(labels), np.nan)
+    np.fmax.at(highest, first, labels)
+    return highest
 
 
 def _never(whole: bool) -> float:

@@ -14,7 +14,8 @@ from ..jagged import list_lengths
 from ..schema import ITEM, USER, Schema
 from ..settings import RequestFormat
 from .event_log import EventLog
-from .featurizer import HISTORY, USER_ID, Featurizer
+from .featurizer import Featurizer
+from .histories import HISTORY, HISTORY_TIME, USER_ID
 
 
 class RequestFile:
@@ -45,30 +46,32 @@ class RequestFile:
         schema, source, packed = featurizer.schema, self.source, featurizer.packed
         user = USER_ID if packed or source.has(USER_ID) else schema.feature(USER).column
         if self._options.log is not None:
-            featurizer.log = EventLog.read(
-                self._options.log, schema, self._options, None if packed else self._keys(user)
-            )
+            users = None if packed else self._keys(user)
+            featurizer.log = EventLog.read(self._options.log, schema, self._options, users)
 
-        label = schema.objective.label if self.as_rows else LABELS
+        first, *further = (objective.label for objective in schema.objectives)
+        label = first if self.as_rows else LABELS
         if packed:
             ids = [column.name for column in schema.columns if column.role == "id" or named_like_an_id(column.name)]
-            optional = [*ids, label] if label in packed.history else ids
+            optional = [*ids, *(name for name in (label, *further) if name in packed.history)]
         else:
             ids = [name for name in (schema.group, USER_ID, schema.feature(ITEM).column) if name]
             optional = [USER_ID, str(schema.time)] if featurizer.reads_time else [USER_ID]
-        names = featurizer.required(self.as_rows)
+        self._lists = featurizer.list_columns(self.as_rows, source.has(HISTORY_TIME))
+        names = [*featurizer.required(self.as_rows), *self._lists]
         if labelled:
-            names, optional = [*names, label], optional if packed else [*optional, SOURCE]
+            names, optional = [*names, label, *further], optional if packed else [*optional, SOURCE]
         spelled = {name: user if name == USER_ID else name for name in (*names, *optional)}
+        if LABELS in names and not source.has(LABELS) and source.has(first):
+            spelled[LABELS] = first
         if HISTORY in names and not source.has(HISTORY):
             raise QuorankError(f"{source.location} has no column {HISTORY!r}; add one, or give the events with --log")
         self._columns = {
             ours: source.require(theirs) for ours, theirs in spelled.items() if ours in names or source.has(theirs)
         }
         self.ids = {name: spelled[name] for name in ids if name in self._columns and name != "score"}
-        self._lists = featurizer.list_columns(self.as_rows)
         if labelled and not self.as_rows:
-            self._lists[LABELS] = CANDIDATES
+            self._lists |= dict.fromkeys([LABELS, *further], CANDIDATES)
         self._whole = self.as_rows and bool(schema.has_history or schema.group or schema.temporal)
 
     def _keys(self, column: str) -> np.ndarray:

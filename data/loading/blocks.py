@@ -131,4 +131,6 @@ class ResampledBlock:
         stored, rows = self.block.requests(start, stop), np.arange(stop - start)
         seen = Seen(self.block.requests(start, stop, MAX_HISTORY).sequences)
         draw = self.sampler.draw(seen, rows, stored.candidates[rows, stored.labels.argmax(1)], self.key, start + rows)
-        return replace(stored, candidates=draw.candidates, labels=draw.labels, source=draw.source)
+        labels = draw.labels * (stored.labels > 0).any(1, keepdims=True)
+        features = {scope: values for scope, values in stored.features.items() if scope != "candidate"}
+        return replace(stored, candidates=draw.candidates, labels=labels, source=draw.source, features=features)

@@ -1,13 +1,10 @@
-"""`quorank prepare`: the one place that tells a log from a wide table."""
+"""`quorank prepare`: the one place that tells a log from a wide table. It imports only the half that it needs."""
 
 from pathlib import Path
 
 from ..dataset import Dataset, Report
 from ..folders import publishing, require_unused
-from .log.inputs import Inputs
-from .log.preparation import prepare_log
 from .settings import PrepareSettings
-from .table.preparation import prepare_table, rewrite_table
 
 
 def is_table(settings: PrepareSettings) -> bool:
@@ -27,14 +24,22 @@ def prepare(log: str | Path | None, out: str | Path, settings: PrepareSettings |
     out, settings = Path(out), settings or PrepareSettings()
     require_unused(out)
     if is_table(settings):
+        from .table.preparation import prepare_table
+
         return prepare_table(log, out, settings, Dataset(settings.append) if settings.append else None)
-    return prepare_log(Inputs(log, settings), out)
+    from .log.preparation import prepare_log
+
+    return prepare_log(log, out, settings)
 
 
 def prepare_fold(data: Dataset, out: Path, fold: int) -> None:
     """Prepare data again, validated on another part of its training split, or for `FINAL` on none."""
     if not data.schema.has_history:
+        from .table.preparation import rewrite_table
+
         with publishing(out) as draft:
             rewrite_table(data, draft, fold=fold)
     else:
-        prepare_log(Inputs(None, PrepareSettings(append=data.folder)), out, fold)
+        from .log.preparation import prepare_log
+
+        prepare_log(None, out, PrepareSettings(append=data.folder), fold)

@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, PositiveInt
 
 from ..errors import QuorankError
-from ..settings import MAX_NEGATIVES, Bytes, TextFormat
+from ..settings import MAX_LABELS, MAX_NEGATIVES, Bytes, TextFormat
+
+if TYPE_CHECKING:
+    from ..io.source import Source
 
 
 class PrepareSettings(TextFormat):
@@ -18,11 +21,15 @@ class PrepareSettings(TextFormat):
     users: str | None = None
     """A file with a row per user: their attributes."""
     requests: str | None = None
-    """A file of logged requests: lists of `candidates` and `labels`, or with --group a row per impression."""
+    """A file of logged requests: lists of `candidates` and `labels`, or a row per impression."""
     group: str | None = None
     """The column that tells requests apart: in that file, or in a wide table."""
     label: str | None = None
-    """A wide table's target. In logged requests, the 0s and 1s: by default `labels`, or `label` with --group."""
+    """The label, or several as A,B, each binary, graded or numeric. For logged requests, `labels` or `label`."""
+    weight: str | None = None
+    """A column that weighs each row in training."""
+    position: str | None = None
+    """A column with the position at which each row was displayed, which is known in training only."""
     positive: str | None = None
     """Which of a table's two labels is wanted, unless they are like 0 and 1 or yes and no."""
     roles: tuple[str, ...] = ()
@@ -52,7 +59,7 @@ class PrepareSettings(TextFormat):
 
     auto is time for logged requests and for a table with a time, last for other logs, and random for other tables.
     """
-    ties: Literal["simultaneous", "file"] = "simultaneous"
+    ties: Literal["together", "file"] = "together"
     """Whether a user's events of one time are simultaneous, so that none is in another's history, or in file order."""
     split_by: str | None = None
     """A table's column, such as the user, whose values must not span splits."""
@@ -72,6 +79,8 @@ class PrepareSettings(TextFormat):
     """The same for the log's past events, such as their type. The encoder reads them, and the time gaps."""
     candidate_features: tuple[str, ...] = ()
     """The same for what differs between the candidates of a logged request, such as price or position."""
+    no_statistics: bool = False
+    """Leave out the history statistics that the candidates of logged requests get."""
     time_format: str | None = None
     """A strptime format such as %d/%m/%Y, for dates that could be read in two ways."""
     negatives: PositiveInt = Field(default=19, le=MAX_NEGATIVES)
@@ -84,6 +93,21 @@ class PrepareSettings(TextFormat):
     """For sorting the log, which spills to disk beyond it."""
     spill: Path | None = None
     """A folder for temporary files. By default they go beside the output."""
+
+    def labels_in(self, source: "Source", default: str) -> list[str]:
+        """Find the label columns in a file. A name with a comma is one column if the file has such a one."""
+        given = self.label or default
+        names = [given] if source.has(given) else [name.strip() for name in given.split(",")]
+        names = [source.require(name, "--label") for name in names]
+        if len(set(names)) < len(names) or len(names) > MAX_LABELS:
+            raise QuorankError(f"--label must name up to {MAX_LABELS} different columns")
+        return names
+
+    @staticmethod
+    def require_distinct(targets: Sequence[str]) -> None:
+        """Refuse a column that is more than one of label, weight and position."""
+        if twice := [name for name in targets if targets.count(name) > 1]:
+            raise QuorankError(f"--label, --weight and --position must name different columns, and share {twice[0]!r}")
 
     def over(self, options: Mapping[str, object], fixed: Sequence[str]) -> Self:
         """Return the options that earlier data was prepared with, and these where they were given."""

@@ -1,6 +1,7 @@
 """The interface of every interaction. T is requests, C the most candidates of one, and D is `model.dim`."""
 
 from collections.abc import Iterable, Mapping
+from typing import ClassVar
 
 from torch import Tensor, nn
 
@@ -13,6 +14,13 @@ class Interaction(nn.Module):
 
     It serves logs and wide tables, which `spec.schema.has_history` tells apart. On a table it must have a parameter.
     """
+
+    all_objectives: ClassVar[bool] = False
+    """Whether `forward` returns [T, C, members, objectives]. Otherwise each objective gets an instance of its own."""
+    reads_numbers: ClassVar[bool] = False
+    """Whether it reads the candidates' numbers itself, so that they are not added to the candidates' vectors."""
+    reads_history: ClassVar[bool] = False
+    """Whether it calls `Embedded.histories`, for which each request needs a sequence of its own."""
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()

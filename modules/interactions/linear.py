@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
+from ...data.requests import STATISTICS
 from ...data.schema import ITEM, Scope
 from ..inputs import Candidates, Embedded
 from ..ops.fused import sampled_dot, take
@@ -29,14 +30,22 @@ class SparseInteraction(Interaction):
         self.layouts = [layout for layout in spec.layouts if scopes[layout.name] in _ROW_SCOPES or layout.name == ITEM]
         self._scopes: dict[str, Scope] = {layout.name: scopes[layout.name] for layout in self.layouts}
         self._linear = [layout.name for layout in self.layouts if layout.linear]
-        reads_numbers = spec.interaction == "dsn" if settings.numbers == "auto" else settings.numbers != "buckets"
+        reads_numbers = (
+            spec.interaction == "dsn" or bool(schema.statistics)
+            if settings.numbers == "auto"
+            else settings.numbers != "buckets"
+        )
         numeric = [f.source for scope in _ROW_SCOPES for f in schema.of(scope) for _ in range(f.numbers)]
+        # The statistics follow the candidates' own numbers.
+        own = sum(feature.numbers for feature in schema.of("candidate"))
+        numeric[own:own] = [STATISTICS] * (schema.numbers("candidate") - own)
         self.numeric_sources = numeric if reads_numbers else []
         # Adagrad's steps ignore a gradient's size, so weights that should be small need a small unit.
         self._unit = schema.l2**-0.5
         self._l2 = 4 * (schema.l2 if settings.l2 == "auto" else settings.l2) * self._unit**2
         self._deep_l2 = settings.deep_l2
-        self.bias = nn.Parameter(torch.tensor(schema.objective.prior if schema.objective.loss == "binary" else 0.0))
+        objective, self._columns = schema.objectives[spec.output], slice(4 * spec.output, 4 * spec.output + 4)
+        self.bias = nn.Parameter(torch.tensor(objective.prior if objective.loss == "binary" else 0.0))
         self.slopes = nn.Parameter(torch.zeros(len(self.numeric_sources))) if reads_numbers else None
         unpacked = [layout for layout in self.layouts if not layout.members]
         self.projections = nn.ParameterDict({f"of_{f.name}": torch.full((f.dim,), f.dim**-0.5) for f in unpacked})
@@ -68,8 +77,8 @@ class SparseInteraction(Interaction):
             weights.append(numbers * self.slopes if by_feature else (numbers @ self.slopes)[:, None])
         for layout in self.layouts:
             if layout.linear:
-                # A value's weight is the sum of its row, since a sharded table's rows are at least 4 wide.
-                rows = self.field(embedded, layout.name).unflatten(0, (-1, len(layout.members)))
+                # A value's weight is the sum of 4 columns of its row, since a sharded table's rows are at least 4 wide.
+                rows = self.field(embedded, layout.name)[:, self._columns].unflatten(0, (-1, len(layout.members)))
                 weights.append(self._unit * (rows.sum(2) if by_feature else rows.flatten(1).sum(1, keepdim=True)))
             elif not layout.members:
                 weights.append(self.field(embedded, layout.name) @ self.projections[f"of_{layout.name}"][:, None])

@@ -21,10 +21,10 @@ def demo(command: Namespace) -> None:
     """Run the whole pipeline on a synthetic log, and print the results."""
     from ..demo import ITEMS, USERS, demo
 
-    print(f"A synthetic log of {USERS:,} users and {ITEMS:,} items, trained on 2 ranks.", flush=True)
+    print(f"A synthetic log and impressions of {USERS:,} users and {ITEMS:,} items, trained on 2 ranks.", flush=True)
     result = demo(command.out)
-    print(f"\nA user whose last items were {result.history[-5:]} picked {result.next_item} next.")
-    print(f"The model ranks their candidates {result.ranked}.\n")
+    print(f"\nA user was shown {result.shown}, and clicked {result.clicked}.")
+    print(f"The model ranks them {result.ranked}.\n")
     display.evaluation(result.evaluation)
     print("The log is synthetic, so these figures say nothing about real data.")
 
@@ -118,7 +118,8 @@ def rank(command: Namespace) -> None:
     from ..rank import rank
 
     options = options_of(RequestFormat, command)
-    tally = rank(command.model, command.requests, command.out, not command.no_adapter, command.devices, options)
+    adapter = not command.no_adapter
+    tally = rank(command.model, command.requests, command.out, adapter, command.devices, options, command.blend)
     if is_first_process():
         fallbacks = [
             f"{count:,} {name}" for name, count in tally.items() if name.startswith(("unknown", "empty")) and count

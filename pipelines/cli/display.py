@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from ..tuning.outcome import Outcome
 
 
+_METRICS_A_TABLE = 8
+
+
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(header[0], box=box.SIMPLE_HEAD, show_edge=False)
     for name in header[1:]:
@@ -115,8 +118,10 @@ def evaluation(result: Evaluation) -> None:
     }
     skipped = f", {result.skipped:,} left out" if result.skipped else ""
     print(f"{result.requests:,} requests ({result.on}){skipped}")
-    rows = [[name, *(f"{estimate.mean:.4f}" for estimate in metrics.values())] for name, metrics in shown.items()]
-    _table(["model", *map(title_of, next(iter(shown.values())))], rows)
+    for start in range(0, len(result.metrics), _METRICS_A_TABLE):
+        names = result.metrics[start : start + _METRICS_A_TABLE]
+        rows = [[system, *(f"{own[n].mean:.4f}" if n in own else "" for n in names)] for system, own in shown.items()]
+        _table(["model", *map(title_of, names)], [row for row in rows if any(row[1:])])
     if gains := result.systems.get(GAIN):
         metric, gain = next(iter(gains.items()))
         print(f"The adapter's gain in {title_of(metric)}: {gain} (95%, paired)")

@@ -44,6 +44,17 @@ def _add_options(parser: argparse.ArgumentParser, model: type[BaseModel]) -> Non
         parser.add_argument("--" + name.replace("_", "-"), default=argparse.SUPPRESS, help=help_text, **kind)
 
 
+def _blend(text: str) -> dict[str, float]:
+    pairs = [part.rpartition(":") for part in text.split(",")]
+    try:
+        blend = {label.strip(): float(weight) for label, _, weight in pairs}
+    except ValueError:
+        blend = {}
+    if len(blend) < len(pairs) or "" in blend:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like click:1,like:5, with each label once")
+    return blend
+
+
 def _add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, metavar="FILE", help="A YAML file of settings. Flags override it.")
     group = parser.add_argument_group("settings")
@@ -71,7 +82,9 @@ def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argum
             sub.add_argument("--devices", type=int, metavar="N", help="Ranks on this node. By default its GPUs, or 1.")
         return sub
 
-    command("demo", "Train and rank on a small synthetic log.").add_argument("--out", type=Path, metavar="DIR")
+    command("demo", "Train and rank on a small synthetic log and its impressions.").add_argument(
+        "--out", type=Path, metavar="DIR"
+    )
     prepare = command("prepare", "Turn an interaction log, or a wide table with --label, into a data set.", "DATA")
     prepare.add_argument("log", metavar="LOG", nargs="?", help="A file, folder, glob or URI. Optional with --append.")
     _add_options(prepare, PrepareSettings)
@@ -119,6 +132,12 @@ def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argum
         requests=str,
     )
     rank.add_argument("--no-adapter", action="store_true", help="Score with the base model alone.")
+    rank.add_argument(
+        "--blend",
+        type=_blend,
+        metavar="LABEL:WEIGHT,...",
+        help="Score by this weighted sum of the labels' predictions. By default the first label decides.",
+    )
     _add_options(rank, RequestFormat)
 
     plan = command("plan", "Show what the tables would need on a cluster.")

@@ -1,4 +1,4 @@
-"""`quorank evaluate`: popularity, the base model and the adapted model, side by side."""
+"""`quorank evaluate`: the baselines, the base model and the adapted model, side by side."""
 
 from pathlib import Path
 from typing import Literal
@@ -9,6 +9,7 @@ from ...data.settings import RequestFormat
 from ...slurm.environment import is_first_process
 from ..runs.history import read_history
 from ..runs.run import Run, run_folder, validated_folder
+from ..runs.tracker import log_summary
 from ..runtime.launch import launch
 from ..settings import TrainerSettings
 from .results import Evaluation
@@ -24,7 +25,7 @@ def evaluate(
 ) -> Evaluation:
     """Evaluate a run's best model on a held-out split, or on a file of labelled `requests`.
 
-    Writes an HTML report to `report`, by default `report.html` in the run.
+    Writes an HTML report to `report`, by default `report.html` in the run, and the metrics to its W&B summary.
     """
     source = Run.open(validated_folder(run) if split == "validation" and not requests else run)
     source.best_checkpoint()
@@ -42,4 +43,9 @@ def evaluate(
         from .report import render_report
 
         write_text(page, render_report(source.folder.name, result, read_history(source.folder)))
+        # Closing the W&B run of a job that still trains would mark that one as finished.
+        if source.progress().finished(*source.settings.stages):
+            on = Path(requests).stem if requests else split
+            values = {f"{on}/{system}/{n}": e.mean for system, own in result.systems.items() for n, e in own.items()}
+            log_summary(source, values)
     return result

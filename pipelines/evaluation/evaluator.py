@@ -2,7 +2,7 @@
 
 import pkgutil
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol, Self
 
 import numpy as np
@@ -11,11 +11,12 @@ from torch import Tensor
 
 from ...data.batch import Batch
 from ...data.errors import TrainingFailed
-from ...data.schema import Schema
+from ...data.schema import Objective, Schema
 from ...modules.metrics import Measured, Ranking, Rows
+from ...modules.objectives import labels_of
 from ...modules.registry import REQUEST_METRICS, ROW_METRICS
 from ..runtime.world import World
-from .results import ADAPTED, BASE, GAIN, Z95, Estimate, Scores
+from .results import ADAPTED, BASE, GAIN, MEAN, Z95, Estimate, Scores
 
 Slice = tuple[str, str]
 """A kind of slice, and one of its labels."""
@@ -26,7 +27,10 @@ class Metrics(Protocol):
     """This is a family of metrics, which gathers batches on each rank."""
 
     def update(self, scores: Mapping[str, Tensor], batch: Batch, slices: Mapping[str, np.ndarray]) -> None:
-        """Add a batch. `scores` is by system, and `slices` gives each request's label in each kind of slice."""
+        """Add a batch. `slices` gives each request's label in each kind of slice.
+
+        `scores` has each model's [T, C, objectives], and the [T, C] by which each baseline orders the candidates.
+        """
         ...
 
     def merge(self, other: Self) -> None:
@@ -51,7 +55,7 @@ class RequestMeans:
     def update(self, scores: Mapping[str, Tensor], batch: Batch, slices: Mapping[str, np.ndarray]) -> None:
         metrics, by_system, usable = list(map(pkgutil.resolve_name, REQUEST_METRICS.values())), {}, np.zeros(0, bool)
         for system, own in scores.items():
-            ranking = Ranking(own.double().nan_to_num(), batch.labels, batch.mask)
+            ranking = Ranking((own if own.dim() == 2 else own[..., 0]).double().nan_to_num(), batch.labels, batch.mask)
             usable = ranking.rankable.cpu().numpy()
             by_system[system] = torch.stack([metric(ranking) for metric in metrics], 1).cpu().numpy()[usable]
             if system == ADAPTED and BASE in by_system:
@@ -86,41 +90,76 @@ class RequestMeans:
 
 
 class RowMetrics:
-    """These metrics cover all candidates together, and so keep their scores. A request's rows count as one draw."""
+    """Metrics of each objective over all candidates together, whose scores it keeps.
 
-    def __init__(self, loss: str) -> None:
-        self._loss, self._systems = loss, list[str]()
+    A request's rows count as one draw. With several objectives a metric is named `METRIC/LABEL`, and the first is the
+    mean of each objective's first.
+    """
+
+    def __init__(self, objectives: Sequence[Objective]) -> None:
+        self._objectives, self._systems = objectives, list[str]()
         self._parts: list[list[np.ndarray]] = []
+        self._slices: dict[str, list[np.ndarray]] = {}
 
     def update(self, scores: Mapping[str, Tensor], batch: Batch, slices: Mapping[str, np.ndarray]) -> None:
         self._systems = list(scores)
-        flat = [tensor[batch.mask].double() for tensor in (batch.labels, *scores.values())]
+        labels = torch.stack([labels_of(batch, number).double() for number in range(len(self._objectives))], 2)
+        flat = [tensor[batch.mask].double() for tensor in (labels, *scores.values())]
         self._parts.append([tensor.cpu().numpy() for tensor in (batch.mask.sum(1), *flat)])
+        for kind, own in slices.items():
+            self._slices.setdefault(kind, []).append(own)
 
     def merge(self, other: Self) -> None:
         self._parts += other._parts
+        for kind, parts in other._slices.items():
+            self._slices[kind] += parts
 
     def compute(self) -> dict[Slice, Scores]:
         if not any(len(sizes) for sizes, *_ in self._parts):
             return {}
-        sizes, labels, *scores = map(np.concatenate, zip(*self._parts, strict=True))
+        sizes, *columns = map(np.concatenate, zip(*self._parts, strict=True))
+        request = np.repeat(np.arange(len(sizes)), sizes)
+        results = {ALL: self._scores(request, *columns)}
+        for kind, parts in self._slices.items():
+            names, numbers = np.unique(np.concatenate(parts), return_inverse=True)
+            for number, name in enumerate(names):
+                rows = numbers[request] == number
+                results[kind, str(name)] = self._scores(request[rows], *(column[rows] for column in columns))
+        return results
+
+    def _scores(self, request: np.ndarray, labels: np.ndarray, *scores: np.ndarray) -> Scores:
         measured: dict[str, dict[str, Measured]] = {}
         for system, own in zip(self._systems, scores, strict=True):
-            rows = Rows(own, np.exp(-np.logaddexp(0, -own)) if self._loss == "binary" else own, labels)
-            measured[system] = {
-                name: pkgutil.resolve_name(path)(rows) for name, path in ROW_METRICS[self._loss].items()
-            }
+            measured[system] = self._measure(own, labels)
             if system == ADAPTED and BASE in measured:
                 pairs = zip(measured[ADAPTED].items(), measured[BASE].values(), strict=True)
                 measured[GAIN] = {name: Measured(a.value - b.value, a.errors - b.errors) for (name, a), b in pairs}
-        request = np.repeat(np.arange(len(sizes)), sizes)
+        count = int(np.count_nonzero(np.bincount(request)))
 
         def estimate(value: float, errors: np.ndarray) -> Estimate:
             margin = Z95 * float(np.linalg.norm(np.bincount(request, errors)))
-            return Estimate(mean=value, margin=margin if len(sizes) > 1 else None)
+            return Estimate(mean=value, margin=margin if count > 1 else None)
 
         systems = {system: {name: estimate(*m) for name, m in own.items()} for system, own in measured.items()}
-        return {ALL: Scores(requests=len(sizes), systems=systems)}
+        return Scores(requests=count, systems=systems)
+
+    def _measure(self, scores: np.ndarray, labels: np.ndarray) -> dict[str, Measured]:
+        """Scores of one dimension are a baseline's. They only put rows in order, so they have an AUC and no more."""
+        measured, firsts = {}, []
+        for number, objective in enumerate(self._objectives):
+            known, own = ~np.isnan(labels[:, number]), scores if scores.ndim == 1 else scores[:, number]
+            predictions = np.exp(-np.logaddexp(0, -own)) if objective.loss == "binary" else own
+            rows = Rows(own[known], predictions[known], labels[known, number])
+            for position, (name, path) in enumerate(ROW_METRICS[objective.loss].items()):
+                if known.any() and (scores.ndim > 1 or name == "auc"):
+                    errors = np.zeros(len(known))
+                    value, errors[known] = pkgutil.resolve_name(path)(rows)
+                    measured[f"{name}/{objective.label}" if self._objectives[1:] else name] = Measured(value, errors)
+                    firsts += [] if position else [Measured(value, errors)]
+        if len(self._objectives) == 1 or scores.ndim == 1:
+            return measured
+        values, errors = zip(*firsts, strict=True)
+        return {MEAN: Measured(float(np.mean(values)), np.mean(errors, 0))} | measured
 
 
 class Evaluator:
@@ -130,12 +169,13 @@ class Evaluator:
     """
 
     def __init__(self, schema: Schema) -> None:
-        loss = schema.objective.loss
+        objective = schema.objective
         self._families: list[Metrics] = []
-        if loss == "listwise" or (loss == "binary" and schema.group):
+        if schema.has_rivals and (objective.loss != "numeric" or objective.listwise):
             self._families.append(RequestMeans())
-        if loss in ROW_METRICS:
-            self._families.append(RowMetrics(loss))
+        if objective.loss in ROW_METRICS:
+            # With several objectives, their mean leads.
+            self._families.insert(0 if schema.objectives[1:] else 1, RowMetrics(schema.objectives))
         self.counts = Counter[str]()
 
     def update(
@@ -143,7 +183,7 @@ class Evaluator:
     ) -> None:
         """Add a batch, as `Metrics.update` does."""
         self.counts["requests"] += len(batch.mask)
-        self.counts["not finite"] += sum(int((batch.mask & ~own.isfinite()).sum()) for own in scores.values())
+        self.counts["not finite"] += sum(int((~own[batch.mask].isfinite()).sum()) for own in scores.values())
         for family in self._families:
             family.update(scores, batch, slices or {})
 
@@ -162,5 +202,7 @@ class Evaluator:
             for key, scores in family.compute().items():
                 earlier = results[key].systems if key in results else {}
                 systems = {system: earlier.get(system, {}) | own for system, own in scores.systems.items()}
-                results[key] = Scores(requests=scores.requests, systems=systems)
+                results[key] = Scores(
+                    requests=max(scores.requests, results[key].requests if earlier else 0), systems=systems
+                )
         return results

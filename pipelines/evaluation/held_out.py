@@ -1,18 +1,25 @@
 """Score a run's held-out requests on all ranks."""
 
+import pkgutil
 from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
 
 from ...data.batch import Batch
 from ...data.dataset import Split
 from ...data.loading.sampler import Sampler
 from ...data.loading.stream import held_out_stream, prefetch
-from ...data.requests import Requests
+from ...data.requests import WEIGHT, Requests
+from ...data.schema import Schema
 from ...modules.model import Model
+from ...modules.objectives import labels_of
+from ...modules.registry import LOSSES
 from ..runs.run import Run
 from ..runtime.world import World
 from ..serving.scorer import Scorer, build_collator, requests_per_batch
 from .evaluator import ALL, Evaluator
-from .results import BASE
+from .results import BASE, FIT
 
 
 def scorer_of(run: Run, world: World, models: Sequence[Model]) -> Scorer:
@@ -43,12 +50,36 @@ def batched(run: Run, scorer: Scorer, requests: Iterable[Requests]) -> Iterator[
 
 
 def mean_metrics(scorer: Scorer, batches: Iterable[Batch], world: World) -> dict[str, float]:
-    """Measure a scorer on batches. The result is empty if they have nothing to measure."""
-    evaluator = Evaluator(scorer.spec.schema)
+    """Measure a scorer on batches. The result is empty if they have nothing to measure.
+
+    The effect of display positions is included, or a model that mistook it for relevance would validate best.
+    """
+    schema = scorer.spec.schema
+    evaluator, losses = Evaluator(schema), torch.zeros(len(schema.objectives), 2, dtype=torch.float64)
+    # Order is learned before calibration, so a metric of order would keep a model whose probabilities are still wrong.
+    by_fit = schema.has_history and schema.objective.loss != "listwise"
     for batch in batches:
-        evaluator.update({BASE: scorer.score_batch(batch)}, batch)
-    scores = evaluator.compute(world).get(ALL)
-    return {name: estimate.mean for name, estimate in scores.systems[BASE].items()} if scores else {}
+        evaluator.update({BASE: (scores := scorer.score_batch(batch, positioned=True))}, batch)
+        if by_fit:
+            losses += _losses(scores, batch, schema).cpu()
+    if (measured := evaluator.compute(world).get(ALL)) is None:
+        return {}
+    metrics = {name: estimate.mean for name, estimate in measured.systems[BASE].items()}
+    if not by_fit:
+        return metrics
+    ours, constant = world.total(losses).T
+    return {FIT: float(((constant - ours) / constant.clamp(min=1e-12)).mean())} | metrics
+
+
+def _losses(scores: Tensor, batch: Batch, schema: Schema) -> Tensor:
+    """Return [objectives, 2]: the weighted loss of the scores, and that of the best constant in training."""
+    weights, losses = (batch.targets or {}).get(WEIGHT), []
+    for number, objective in enumerate(schema.objectives):
+        labels, own = labels_of(batch, number).double(), scores[..., number].double()
+        both, known = torch.stack([own, torch.full_like(own, objective.prior)]), batch.mask & ~labels.isnan()
+        each = pkgutil.resolve_name(LOSSES[objective.loss])(both, labels.nan_to_num(), known)
+        losses.append((each if weights is None else each * weights[..., 0]).sum((1, 2)))
+    return torch.stack(losses)
 
 
 def validate(models: Sequence[Model], run: Run, world: World) -> dict[str, float]:

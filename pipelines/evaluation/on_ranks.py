@@ -20,18 +20,16 @@ from ...data.loading.pools import Pools
 from ...data.loading.sampler import Sampler, Strategy
 from ...data.loading.similarity import neighbours
 from ...data.requests import MAX_SOURCES, Requests
-from ...data.schema import ITEM
 from ...data.settings import RequestFormat
 from ..runs.building import best_models
 from ..runs.run import Run
 from ..runtime.world import World
 from ..serving.scorer import Scorer, requests_per_batch
+from .baselines import BAND_FLOORS, baseline_scores, slices_of
 from .evaluator import ALL, Evaluator, Slice
 from .held_out import batched, held_out, scorer_of
-from .results import ADAPTED, BASE, CONSTANT, NO_HISTORY, POPULARITY, Evaluation, Scores
+from .results import ADAPTED, BASE, NO_HISTORY, Evaluation, Scores
 
-_POPULARITY_BANDS = {0: "0", 1: "1-9", 10: "10-99", 100: "100-999", 1000: "1,000+"}
-_HISTORY_BANDS = {0: "0", 1: "1-4", 5: "5-19", 20: "20-99", 100: "100+"}
 _UNSEEN = {"popularity": Strategy.POPULARITY, "uniform": Strategy.UNIFORM, "item-to-item": Strategy.ITEM_TO_ITEM}
 
 
@@ -44,19 +42,20 @@ def evaluate_on_ranks(
     scorers = {names[stage]: scorer_of(run, world, models) for stage, models in best_models(run, world).items()}
     featurizer = Featurizer(spec.schema, run.data.catalogue, spec.max_history, spec.needs_user)
     requests = _from_file(run, world, featurizer, file, options) if file else _from_split(run, world, split)
-    results, seen = _measure(run, world, scorers, requests)
+    results, seen = _measure(
+        run, world, scorers, requests, spec.schema.objective.loss != "listwise" or run.data.manifest.logged
+    )
     if ALL not in results:
         wanted = "request with both a positive and a negative" if spec.schema.has_history else "labelled row"
         raise QuorankError(f"there is no {wanted} in {on}")
 
-    floors = {label: floor for bands in (_POPULARITY_BANDS, _HISTORY_BANDS) for floor, label in bands.items()}
     slices: dict[str, dict[str, Scores]] = {kind: {} for kind, _ in results if kind != ALL[0]}
-    for kind, label in sorted(results.keys() - {ALL}, key=lambda key: (floors.get(key[1], 0), key[1])):
+    for kind, label in sorted(results.keys() - {ALL}, key=lambda key: (BAND_FLOORS.get(key[1], 0), key[1])):
         slices[kind][label] = results[kind, label]
 
     samplers = {}
     # A sampled negative has none of the features that only a logged candidate has.
-    for name, strategy in {} if file or spec.schema.of("candidate") else _UNSEEN.items():
+    for name, strategy in {} if file or spec.schema.needs_logged_requests else _UNSEEN.items():
         table = neighbours(run.data) if strategy == Strategy.ITEM_TO_ITEM else None
         sampler = Sampler(Pools.read(run.data.folder / "pools"), run.settings.data.negatives, strategy, table)
         resampled, _ = _measure(
@@ -103,38 +102,25 @@ def _from_file(
 
 
 def _measure(
-    run: Run, world: World, scorers: Mapping[str, Scorer], stream: Iterable[Requests]
+    run: Run, world: World, scorers: Mapping[str, Scorer], stream: Iterable[Requests], as_logged: bool = False
 ) -> tuple[dict[Slice, Scores], int]:
     """Return the metrics by slice, and the number of requests that all ranks have seen."""
-    evaluator, schema = Evaluator(run.spec.schema), run.spec.schema
+    evaluator = Evaluator(run.spec.schema)
     for requests, batch in batched(run, next(iter(scorers.values())), stream):
-        if not schema.has_history:
-            constant = torch.full(batch.mask.shape, schema.objective.prior, dtype=torch.float64, device=world.device)
-            scores = {name: scorer.score_batch(batch, name == ADAPTED) for name, scorer in scorers.items()}
-            evaluator.update({CONSTANT: constant, **scores}, batch)
-            continue
-        events = run.data.catalogue.counts(ITEM)[requests.candidates]
-        slices = {
-            "candidate source": requests.source,
-            "training events of the positive": _band(
-                events[np.arange(len(events)), requests.labels.argmax(1)], _POPULARITY_BANDS
-            ),
-            "history length": _band(requests.past_events, _HISTORY_BANDS),
-        }
-        popularity = torch.from_numpy(events).to(world.device)
-        evaluator.update({POPULARITY: popularity, **_with_controls(scorers, batch)}, batch, slices)
+        baselines = baseline_scores(run.data, requests, as_logged)
+        scores = {name: torch.from_numpy(own).to(world.device) for name, own in baselines.items()}
+        evaluator.update(scores | _with_controls(scorers, batch), batch, slices_of(run.data, requests))
     return evaluator.compute(world), evaluator.counts["requests"]
 
 
 def _with_controls(scorers: Mapping[str, Scorer], batch: Batch) -> dict[str, Tensor]:
-    """Score a batch with each model, and again as if no request had a history."""
+    """Score a batch with each model, and again with no history, unless statistics would still tell of it."""
     forgotten, scores, controls = batch._replace(buckets=[], readout=torch.zeros_like(batch.readout)), {}, {}
     for name, scorer in scorers.items():
         embedded, adapt = scorer.embed(batch), name == ADAPTED
         scores[name] = scorer.score_embedded(embedded, adapt)
-        controls[name + NO_HISTORY] = scorer.score_embedded([own._replace(batch=forgotten) for own in embedded], adapt)
+        if scorer.spec.schema.has_history and not scorer.spec.schema.statistics:
+            controls[name + NO_HISTORY] = scorer.score_embedded(
+                [own._replace(batch=forgotten) for own in embedded], adapt
+            )
     return scores | controls
-
-
-def _band(values: np.ndarray, bands: dict[int, str]) -> np.ndarray:
-    return np.array(list(bands.values()))[np.searchsorted(list(bands), values, side="right") - 1]

@@ -10,15 +10,41 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .pages import PLOT_STYLE, page, svg, table
-from .results import ADAPTED, BASE, GAIN, NO_HISTORY, POPULARITY, Evaluation, Scores, later_training_note, title_of
+from .results import (
+    ADAPTED,
+    BASE,
+    CONSTANT,
+    FREQUENCY,
+    GAIN,
+    LOGGED_ORDER,
+    NO_HISTORY,
+    POPULARITY,
+    RECENCY,
+    Evaluation,
+    Scores,
+    later_training_note,
+    title_of,
+)
 
-_COLOURS = {POPULARITY: "#8a8f98", BASE: "#2166ac", ADAPTED: "#d6604d", GAIN: "#1b7837", "adapter": "#d6604d"}
+_COLOURS = {
+    POPULARITY: "#8a8f98",
+    BASE: "#2166ac",
+    ADAPTED: "#d6604d",
+    GAIN: "#1b7837",
+    CONSTANT: "#c9ccd1",
+    LOGGED_ORDER: "#000000",
+    FREQUENCY: "#b8860b",
+    RECENCY: "#762a83",
+    "adapter": "#d6604d",
+}
 
 
 def render_report(name: str, result: Evaluation, history: Sequence[Mapping[str, Any]]) -> str:
     """Render an evaluation and the run's learning curves as one HTML page."""
-    metrics = list(next(iter(result.systems.values())))
-    overall = [[system, *(str(values[metric]) for metric in metrics)] for system, values in result.systems.items()]
+    metrics = result.metrics
+    overall = [
+        [system, *(str(values.get(metric, "")) for metric in metrics)] for system, values in result.systems.items()
+    ]
     of_log = POPULARITY in result.systems
     lacking = "both a positive and a negative" if of_log else "a label"
     skipped = f" {result.skipped:,} without {lacking} were left out." if result.skipped else ""
@@ -33,8 +59,8 @@ def render_report(name: str, result: Evaluation, history: Sequence[Mapping[str, 
             "What the adapter gains there comes from recognising how the candidates were drawn.</p>"
             if of_log
             else "",
-            *(_section(f"By {kind}", slices) for kind, slices in result.slices.items()),
-            _section("Under samplers that training never saw", result.samplers),
+            *(_section(f"By {kind}", slices, metrics[0]) for kind, slices in result.slices.items()),
+            _section("Under samplers that training never saw", result.samplers, metrics[0]),
             "<h2>Learning curves</h2>" + _learning_curves(history, metrics[0]),
         ]
     return page(name, parts)
@@ -47,9 +73,9 @@ def _verdict(result: Evaluation) -> str:
     return f"The adapter's gain in {title_of(metric)}, paired by request, is <b>{gain}</b>."
 
 
-def _intervals(axes: Axes, slices: Mapping[str, Scores], systems: Sequence[str], title: str) -> None:
+def _intervals(axes: Axes, slices: Mapping[str, Scores], systems: Sequence[str], metric: str, title: str) -> None:
     for index, system in enumerate(systems):
-        estimates = [scores.systems[system]["gauc"] for scores in slices.values()]
+        estimates = [scores.systems[system][metric] for scores in slices.values()]
         x = np.arange(len(slices)) + 0.12 * (index - (len(systems) - 1) / 2)
         means, margins = [e.mean for e in estimates], [e.margin or 0 for e in estimates]
         axes.errorbar(x, means, margins, fmt="o", capsize=3, color=_COLOURS[system], label=system)
@@ -58,22 +84,29 @@ def _intervals(axes: Axes, slices: Mapping[str, Scores], systems: Sequence[str],
     axes.grid(axis="y", alpha=0.3)
 
 
-def _section(title: str, slices: Mapping[str, Scores]) -> str:
+def _section(title: str, slices: Mapping[str, Scores], metric: str) -> str:
+    slices = {
+        label: scores
+        for label, scores in slices.items()
+        if metric in scores.systems[BASE if BASE in scores.systems else ADAPTED]
+    }
     if not slices:
         return ""
-    systems = [system for system in next(iter(slices.values())).systems if not system.endswith(NO_HISTORY)]
+    systems = [
+        s for s, own in next(iter(slices.values())).systems.items() if metric in own and not s.endswith(NO_HISTORY)
+    ]
     figure = Figure((10, 3), layout="constrained")
     axes = figure.subplots(1, 1 + (GAIN in systems), squeeze=False)[0]
-    _intervals(axes[0], slices, [system for system in systems if system != GAIN], "GAUC")
+    _intervals(axes[0], slices, [system for system in systems if system != GAIN], metric, title_of(metric))
     figure.legend(loc="outside left upper", frameon=False)
     if GAIN in systems:
-        _intervals(axes[1], slices, [GAIN], "The adapter's gain")
+        _intervals(axes[1], slices, [GAIN], metric, "The adapter's gain")
         axes[1].axhline(0, color="black", linewidth=0.8)
     rows = [
-        [label, f"{s.requests:,}", *(str(s.systems[system]["gauc"]) for system in systems)]
+        [label, f"{s.requests:,}", *(str(s.systems[system][metric]) for system in systems)]
         for label, s in slices.items()
     ]
-    return f"<h2>{escape(title)}</h2>{svg(figure)}{table(['GAUC', 'requests', *systems], rows)}"
+    return f"<h2>{escape(title)}</h2>{svg(figure)}{table([title_of(metric), 'requests', *systems], rows)}"
 
 
 def _learning_curves(history: Sequence[Mapping[str, Any]], metric: str) -> str:

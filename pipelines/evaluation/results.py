@@ -3,14 +3,20 @@
 from pydantic import BaseModel
 
 POPULARITY, BASE, ADAPTED, GAIN = "popularity", "base", "adapted", "gain"
-CONSTANT = "constant"
+CONSTANT, LOGGED_ORDER, FREQUENCY, RECENCY = "constant", "logged order", "own frequency", "own recency"
+MEAN = "mean"
+"""Of several objectives' first metrics."""
+FIT = "fit"
+"""The share of a constant's loss that a model saves, as a mean over the objectives."""
 NO_HISTORY = " without history"
 Z95 = 1.959964
 
 
 def title_of(metric: str) -> str:
     """Spell a metric's name for people to read."""
-    return metric.replace("_", " ") if "_" in metric or "@" in metric else metric.upper()
+    name, _, label = metric.partition("/")
+    name = name.replace("_", " ") if len(name) > 4 or name in (MEAN, FIT) else name.upper()
+    return f"{name} of {label}" if label else name
 
 
 def later_training_note(share: float) -> str:
@@ -42,7 +48,12 @@ class Scores(BaseModel):
 
     requests: int
     systems: dict[str, dict[str, Estimate]]
-    """By system, then metric. `gain` is adapted minus base, paired by request."""
+    """By system, then metric. `gain` is adapted minus base, paired by request. A baseline may lack some metrics."""
+
+    @property
+    def metrics(self) -> list[str]:
+        """The names of the models' metrics."""
+        return list(max(self.systems.values(), key=len))
 
 
 class Evaluation(Scores):

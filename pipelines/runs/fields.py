@@ -67,7 +67,12 @@ def _packed_demands(data: Dataset, settings: Settings) -> list[Demand]:
     for (name, width, large), members in groups.items():
         events = data.catalogue.counts(PACKED)[_member_indices(schema, members)]
         frequent = int(np.count_nonzero(events >= settings.embedding.of(name).own_events))
-        shape = {"dim": width or 4, "members": tuple(members), "linear": not width, "small": not large}
+        shape = {
+            "dim": width or 4 * len(schema.objectives),
+            "members": tuple(members),
+            "linear": not width,
+            "small": not large,
+        }
         demands.append(Demand(name, len(events), frequent, **shape))
     return demands
 

@@ -1,12 +1,14 @@
 """Decide what `train` would do with a folder: start, resume, go on from an earlier run, or refit. Writes nothing."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from ...data import assignment
 from ...data.dataset import Dataset
 from ...data.errors import QuorankError
+from ...data.schema import Schema
 from ...modules.embeddings.placement import has_torchrec, sharded_tables
 from ...modules.registry import SPARSE_INTERACTIONS
 from ...modules.spec import interaction_of
@@ -21,14 +23,27 @@ from .warm_start import grow_fields
 _DEFAULTS = values_of(Settings())
 _LIMITS = (".max_epochs", ".max_steps", ".patience")
 _TABLE_DEFAULTS = {
-    "base.learning_rate": 1e-3,
+    "base.learning_rate": 3e-3,
     "base.table_learning_rate": 0.075,
     "embedding.threshold": 100_000,
     "embedding.damping": 1.0,
     "data.hide_rare": 0.0,
+    "base.running_mean": True,
 }
+_TRAFFIC_DEFAULTS = {
+    "model.interaction": "attention",
+    "model.dim": 32,
+    "data.hide_rare": 300.0,
+    "base.learning_rate": 2e-3,
+    "base.table_learning_rate": 0.01,
+    "base.running_mean": True,
+    "adapter.learning_rate": 2e-3,
+    "adapter.table_learning_rate": 0.01,
+    "adapter.running_mean": True,
+}
+_OF_THE_PAPERS_ADAPTER = {f"adapter.{name}" for name in ("summary", "film", "patches", "slots")}
 _OF_HISTORIES = ("model.", "data.max_history", "data.negatives", "embedding.order")
-_OF_DENSE_INTERACTIONS = ("model.dim", "model.head_hidden")
+_OF_DENSE_INTERACTIONS = ("model.dim", "model.head_hidden", "model.hidden", "model.members", "model.dropout")
 _SHAPE = ("model.", "table.", "embedding.", "data.max_history")
 _REGULARISERS = ("model.dropout", "table.dropout", "table.l2", "table.deep_l2", "embedding.damping")
 Origin = str | Path | None
@@ -48,10 +63,12 @@ def plan_run(data: str | Path, out: str | Path, settings: Settings, init: Origin
         run = _new(folder, dataset, settings, init, refit)
     if run.settings.base.train_on == "requests" and not dataset.manifest.logged:
         raise QuorankError(f"base.train_on is requests, but {data} has no logged ones; prepare it with --requests")
-    if "adapter" in run.settings.stages and not (dataset.schema.has_history or dataset.schema.group):
-        raise QuorankError("a table's adapter needs data prepared with --group")
-    if run.settings.base.train_on == "events" and dataset.schema.has_history and run.spec.schema.of("candidate"):
-        raise QuorankError("base.train_on events would learn nothing of the candidate features; leave it out")
+    if "adapter" in run.settings.stages and not dataset.schema.has_rivals:
+        raise QuorankError("an adapter compares a request's candidates, so it needs data prepared with --group")
+    if run.settings.base.train_on == "events" and dataset.schema.has_history and run.spec.schema.needs_logged_requests:
+        raise QuorankError(
+            "base.train_on events learns one binary label, and no candidate features or statistics; leave it out"
+        )
     if run.settings.base.average == "snapshots" and len(run.settings.stages) == 2:
         raise QuorankError("an adapter needs one base model; use base.average weights, or adapter.average snapshots")
     for stage in run.settings.stages:
@@ -131,12 +148,29 @@ def _new(folder: Path, data: Dataset, settings: Settings, init: Origin, refit: O
     return Run(folder, manifest, settings)
 
 
+def _adapter_form(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A setting that only the paper's adapter has asks for that one."""
+    return {} if given.keys() & _OF_THE_PAPERS_ADAPTER else {"adapter.form": "rivals"}
+
+
+def _traffic_defaults(schema: Schema, given: Mapping[str, Any]) -> dict[str, Any]:
+    defaults: dict[str, Any] = {} if schema.has_rivals else {"adapter.max_epochs": 0}
+    if given.get("base.train_on") == "events" or schema.statistics is None:
+        return defaults
+    defaults |= _adapter_form(given) | {"model.statistics": True}
+    if given.keys() & {"model.head", "model.interaction"} and given.get("model.interaction") != "attention":
+        return defaults
+    return defaults | _TRAFFIC_DEFAULTS
+
+
 def with_defaults(data: Dataset, given: Settings) -> Settings:
     """Fill in the defaults that suit the data, and refuse the settings that would have no effect on it."""
     schema, values = data.schema, values_of(given, True)
     changed = {name for name, value in values_of(given).items() if value != _DEFAULTS.get(name)}
     if schema.has_history and "table.model" in values and not values.keys() & {"model.head", "model.interaction"}:
         given = settings_from(values := values | {"model.interaction": given.table.model})
+    if data.manifest.logged:
+        given = settings_from(values := _traffic_defaults(schema, values) | values)
     interaction = interaction_of(schema, given.model, given.table)
     sparse = interaction in SPARSE_INTERACTIONS
     for name in sorted(changed):
@@ -154,6 +188,7 @@ def with_defaults(data: Dataset, given: Settings) -> Settings:
     if schema.has_history:
         return given
     adapts = (schema.group is not None and interaction != "linear") or "adapter.max_epochs" in changed
+    values = _adapter_form(values) | values if schema.group else values
     return settings_from(_TABLE_DEFAULTS | values | ({} if adapts else {"adapter.max_epochs": 0}))
 
 
@@ -167,6 +202,11 @@ def _inherited(earlier: Run, data: Dataset, given: Settings) -> Settings:
                 else "train without --init"
             )
         )
+    before, now = earlier.spec.schema, data.schema
+    if len(before.objectives) != len(now.objectives) or (before.statistics and not now.statistics):
+        raise QuorankError(f"{data.folder} has other labels or statistics than {earlier.folder}; train without --init")
+    if (before.objective.loss == "numeric") != (now.objective.loss == "numeric") or before.position != now.position:
+        raise QuorankError(f"{data.folder} has another kind of label than {earlier.folder}; train without --init")
     kept = {name: value for name, value in values_of(earlier.settings).items() if name.startswith((*_SHAPE, "data."))}
     del kept["data.sample"]
     settings = settings_from(kept | values_of(given, True))

@@ -141,8 +141,9 @@ class Run:
         """Return the shape of its base model, whose schema has only the features that it reads."""
         schema, layouts, settings = self.data.schema, self.manifest.layouts, self.settings
         used = {layout.name for layout in layouts}
+        statistics = schema.statistics if settings.model.statistics and settings.model.features else None
         features = [f for f in schema.features if f.name in used or f.transform or f.kind == "id"]
-        schema = schema.model_copy(update={"features": features})
+        schema = schema.model_copy(update={"features": features, "statistics": statistics})
         return ModelSpec(schema, layouts, settings.model, settings.table, settings.data.max_history)
 
     def split_of(self, stage: Stage) -> Split:

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from ...data import assignment, catalogue
 from ...data.folders import checksums, publishing
+from ...data.requests import STATISTICS
 from ...modules.settings import AdapterShape
 from ..runs.checkpoints import load
 from ..runs.run import Run
@@ -26,7 +27,7 @@ def export(run: str | Path, out: str | Path, onnx: bool = False) -> Path:
     if onnx:
         require_onnx(spec, len(members))
     weights = WEIGHTS, *(f"member{number}.safetensors" for number in range(1, len(members)))
-    names = {feature.field for feature in spec.schema.features}
+    names = {feature.field for feature in spec.schema.features} | ({STATISTICS} if spec.schema.statistics else set())
     with publishing(out) as draft:
         tables = {t.name: torch.empty(t.rows, t.dim) for layout in spec.layouts for t in layout.tables}
         state = {n: t for n, t in build_exported(spec, tables).named_state().items() if not n.endswith(".accumulator")}

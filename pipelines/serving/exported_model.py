@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from numbers import Real
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
@@ -20,6 +22,9 @@ from ...modules.spec import ModelSpec
 from ..runs.migrations import migrate_weight_name
 from .manifest import ExportManifest
 from .scorer import Scorer, build_collator
+
+Blend = Mapping[str, float]
+"""The weight of each label's prediction in `score`."""
 
 
 def build_exported(spec: ModelSpec, tables: Mapping[str, Tensor]) -> Model:
@@ -61,3 +66,31 @@ class ExportedModel:
     def tally(self) -> Counter[str]:
         """Return the counts of what has been scored, and of the fallbacks that it took."""
         return self.featurizer.tally
+
+    def _predictions(self, scores: np.ndarray) -> dict[str, np.ndarray]:
+        """Turn the scorer's [candidates, objectives] into each calibrated label's probability or number."""
+        predictions = {}
+        for objective, own in zip(self.featurizer.schema.objectives, scores.astype(np.float64).T, strict=True):
+            if objective.loss != "listwise":
+                predictions[objective.label] = np.exp(-np.logaddexp(0, -own)) if objective.loss == "binary" else own
+        return predictions
+
+    def _blended(self, scores: np.ndarray, blend: Blend | None) -> np.ndarray:
+        """Turn them into the one `score` that orders candidates. With no blend it follows the first label."""
+        schema = self.featurizer.schema
+        if blend is None and schema.has_history and schema.has_rivals:
+            return scores[:, 0]
+        predictions = self._predictions(scores)
+        blend = {schema.objective.label: 1} if blend is None else blend
+        finite = all(isinstance(weight, Real) and np.isfinite(float(weight)) for weight in blend.values())
+        if not (blend and finite and blend.keys() <= predictions.keys()):
+            raise QuorankError(
+                f"the blend {dict(blend)} must give finite weights to calibrated labels; "
+                f"the model has {', '.join(predictions) or 'none'}"
+            )
+        return np.sum([weight * predictions[label] for label, weight in blend.items()], 0)
+
+    def _columns(self, scores: np.ndarray, blend: Blend | None) -> dict[str, np.ndarray]:
+        """Turn them into `score`, and a `score_LABEL` for each calibrated label."""
+        predictions = {f"score_{label}": own for label, own in self._predictions(scores).items()}
+        return {"score": self._blended(scores, blend)} | predictions

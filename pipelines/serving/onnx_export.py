@@ -29,9 +29,18 @@ def require_onnx(spec: ModelSpec, members: int) -> None:
     """Refuse a model that has no ONNX form, before anything is written."""
     if find_spec("onnx") is None:
         raise QuorankError("--onnx needs the onnx package; install it with `pip install onnx`")
-    if members > 1 or spec.has_candidate_rows or spec.schema.of("event"):
+    rivals = spec.adapter is not None and spec.adapter.form == "rivals"
+    if (
+        members > 1
+        or spec.has_candidate_rows
+        or spec.schema.of("event")
+        or spec.schema.objectives[1:]
+        or spec.interaction == "attention"
+        or rivals
+    ):
         raise QuorankError(
-            "--onnx is for a single model of a log, without event or candidate features, and not for dsn or linear"
+            "--onnx is for a single model of a log with one label, and not for event or candidate features, dsn, "
+            "linear, attention or adapter.form rivals; prepare logged requests for it with --no-statistics"
         )
 
 
@@ -133,7 +142,7 @@ class _Graph(nn.Module):
             (film, patches), on = self.model.adapter(*described, mask), adapter.float()
             adaptation = Adaptation(None if film is None else film * on, {name: p * on for name, p in patches.items()})
         # The input must be used, or it would be left out of a graph that has no adapter.
-        return network(embedded, described, adaptation).masked_fill(~mask, -torch.inf) + 0 * adapter.float()
+        return network(embedded, described, adaptation)[:, :, 0, 0].masked_fill(~mask, -torch.inf) + 0 * adapter.float()
 
 
 def write_onnx(folder: Path) -> None:

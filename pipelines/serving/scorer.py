@@ -28,7 +28,7 @@ def build_collator(spec: ModelSpec, catalogue: Catalogue, folder: Path) -> Colla
         tables = {table.name: table.rows for table in layout.tables}
         row_map = RowMap(read_assignment(folder, layout.name), layout.partition, tables)
         fields.append(Field(layout.name, spec.features_of(layout), layout.members, row_map))
-    return Collator(catalogue, fields, spec.has_candidate_rows)
+    return Collator(catalogue, fields, spec.has_candidate_rows, spec.schema.statistics is not None)
 
 
 def positions_per_batch(device: torch.device) -> int:
@@ -40,7 +40,8 @@ def requests_per_batch(spec: ModelSpec, device: torch.device, candidates: int) -
     """Say how many requests of so many candidates a rank scores at once."""
     history = spec.max_history if spec.schema.has_history else 0
     packed = sum(feature.transform is not None for feature in spec.schema.features)
-    return max(int(positions_per_batch(device) / (history + candidates * max(packed / 4, 1))), 1)
+    width = packed + spec.schema.numbers("candidate") / 4 if spec.schema.has_history else packed
+    return max(int(positions_per_batch(device) / (history + candidates * max(width / 4, 1))), 1)
 
 
 class Scorer:
@@ -78,21 +79,21 @@ class Scorer:
         with self._evaluating():
             return [model.embed(batch) for model in self.models]
 
-    def score_embedded(self, embedded: Sequence[Embedded], adapt: bool) -> Tensor:
-        """Return the [requests, candidates] scores of what `embed` gave."""
+    def score_embedded(self, embedded: Sequence[Embedded], adapt: bool, positioned: bool = False) -> Tensor:
+        """Return the [requests, candidates, objectives] scores of what `embed` gave."""
         with self._evaluating():
-            return self._mean(embedded, adapt)
+            return self._mean(embedded, adapt, positioned)
 
-    def score_batch(self, batch: Batch, adapt: bool = True) -> Tensor:
-        """Return the [requests, candidates] scores of a batch that is on the device."""
-        return self.score_embedded(self.embed(batch), adapt)
+    def score_batch(self, batch: Batch, adapt: bool = True, positioned: bool = False) -> Tensor:
+        """Return the [requests, candidates, objectives] scores of a batch that is on the device."""
+        return self.score_embedded(self.embed(batch), adapt, positioned)
 
-    def _mean(self, embedded: Sequence[Embedded], adapt: bool) -> Tensor:
-        scores = [model.score(own, adapt) for model, own in zip(self.models, embedded, strict=True)]
+    def _mean(self, embedded: Sequence[Embedded], adapt: bool, positioned: bool = False) -> Tensor:
+        scores = [model.score(own, adapt, positioned) for model, own in zip(self.models, embedded, strict=True)]
         return torch.stack(scores).mean(0) if len(scores) > 1 else scores[0]
 
     def score(self, requests: Requests, adapt: bool) -> np.ndarray:
-        """Return the score of every candidate, request after request. The models must be those of an export."""
+        """Return the scores of every candidate, request after request. The models must be those of an export."""
         batch = self.collator(requests, look_up_items=not self._caches)
         with torch.inference_mode():
             items = [cache(batch.items.numpy()) for cache in self._caches] or [None] * len(self.models)
@@ -102,7 +103,7 @@ class Scorer:
 
     def score_all(self, requests: RequestSet, adapt: bool, rank: int = 0, ranks: int = 1) -> np.ndarray:
         """Score any number of requests in batches. The candidates of other ranks' shares get 0."""
-        scores = np.zeros(len(requests.labels))
+        scores = np.zeros((len(requests.labels), len(self.spec.schema.objectives)))
         for chosen in filter(len, requests.batches(partial(requests_per_batch, self.spec, self.device), rank, ranks)):
             batch, candidates = requests.take(chosen, self.spec.max_history)
             scores[candidates] = self.score(batch, adapt)

@@ -14,6 +14,7 @@ from ..runs.run import Run
 from ..runtime.world import World
 from ..settings import Stage
 from .feed import Step
+from .running_mean import RunningMean
 
 _MOST_STEPS_UNVALIDATED = 10_000
 
@@ -41,11 +42,13 @@ class StageModule(pl.LightningModule):
         for parameter in self._trained.values():
             moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
             self._adam.state[parameter] = {"step": parameter.new_zeros(()), **moments}
+        self._mean = RunningMean(self._trained) if self.stage_settings.running_mean else None
 
     def training_state(self) -> State:
         """Return the model's state together with the optimizer's, by the names that a checkpoint stores."""
         adam = {f"adam.{n}.{key}": t for n, p in self._trained.items() for key, t in self._adam.state[p].items()}
-        return self.model.named_state() | adam
+        iterates = self._mean.iterates if self._mean else {}
+        return self.model.named_state() | adam | {f"adam.{name}.iterate": t for name, t in iterates.items()}
 
     @property
     def learning_rate(self) -> float:
@@ -73,6 +76,8 @@ class StageModule(pl.LightningModule):
             factor *= 1 - 0.95 * (self.progress.step % self.validation_interval) / self.validation_interval
         self._adam.param_groups[0]["lr"] = factor * self._rates[0]
         self.model.tables.set_learning_rate(factor * self._rates[1])
+        if self._mean:
+            self._mean.before_step(self.progress.step)
 
     def training_step(self, step: Step) -> Tensor:
         if step.following is not None:
@@ -84,4 +89,6 @@ class StageModule(pl.LightningModule):
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)
         self.model.tables.step()
+        if self._mean:
+            self._mean.after_step(self.progress.step)
         self.progress.step += 1

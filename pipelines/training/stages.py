@@ -18,6 +18,7 @@ from ..runs.capacity import TablePlan, table_plans
 from ..runs.checkpoints import Checkpoints, load
 from ..runs.progress import Progress, StageProgress, headline
 from ..runs.run import Run
+from ..runs.tracker import Tracker
 from ..runtime.world import World
 from ..settings import Stage, Watch
 from .averaging import combine_snapshots
@@ -28,7 +29,6 @@ from .callbacks.supervisor import Supervisor
 from .feed import Feed
 from .module import StageModule
 from .strategy import TorchRecStrategy
-from .tracker import Tracker
 
 logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
 
@@ -88,7 +88,8 @@ class _Schedule:
             load(latest, module.training_state(), world)
             world.say(f"Resuming the {stage} stage at step {progress.step:,}, from {latest.name}")
 
-        feed = Feed(run, world, stage, isinstance(model.network.encoder, CausalEncoder))
+        causal = isinstance(model.network.encoder, CausalEncoder) and not model.network.interaction.reads_history
+        feed = Feed(run, world, stage, causal)
         progress.steps_per_epoch = max(feed.steps_per_epoch, 1)
         limit = min(settings.max_epochs * feed.steps_per_epoch, settings.max_steps or 2**62)
         if replay := (run.manifest.replay or {}).get(stage):

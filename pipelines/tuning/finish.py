@@ -64,8 +64,10 @@ def _report(name: str, outcome: Outcome, stores: Sequence[TrialStore]) -> str:
     parts = [f"<h1>{escape(name)}</h1>", table(["setting", "best"], chosen)]
     parts += [f"<p>{verdict}</p>" for verdict in outcome.verdicts()]
     if test := outcome.test:
-        rows = [[system, *map(str, metrics.values())] for system, metrics in test.systems.items()]
-        parts += ["<h2>The winner on the test split</h2>", table(["", *next(iter(test.systems.values()))], rows)]
+        rows = [
+            [system, *(str(metrics.get(name, "")) for name in test.metrics)] for system, metrics in test.systems.items()
+        ]
+        parts += ["<h2>The winner on the test split</h2>", table(["", *test.metrics], rows)]
     parts.append("<p>The scores below are on validation, and the best of many is flattered by chance.</p>")
     for store in stores:
         rows = [

@@ -22,5 +22,7 @@ def lead_of(world: World, challenger: Path, incumbent: Path) -> Estimate:
     ]
     evaluator = Evaluator(runs[0].spec.schema)
     for (_, batch), (_, other) in zip(*streams, strict=True):
-        evaluator.update({BASE: theirs.score_batch(other), ADAPTED: ours.score_batch(batch)}, batch)
+        evaluator.update(
+            {BASE: theirs.score_batch(other, positioned=True), ADAPTED: ours.score_batch(batch, positioned=True)}, batch
+        )
     return next(iter(evaluator.compute(world)[ALL].systems[GAIN].values()))

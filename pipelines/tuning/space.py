@@ -115,10 +115,14 @@ def space_for(run: Run, fixed: Mapping[str, Any], file: Path | None) -> Space:
     if run.settings.model.interaction != "auto":
         unused = ("table.model",) if run.spec.interaction == "dsn" else ("table.model", *_OF_THE_NETWORK)
         space = {n: v for n, v in space.items() if n not in unused and (run.spec.sparse or not n.startswith("table."))}
+    if run.spec.schema.statistics:
+        space["data.hide_rare"] = _log(3, 3000)
     if any(layout.members and layout.compression > 1 for layout in run.manifest.layouts):
         space |= _LARGE_TABLES
     if "adapter" in run.settings.stages:
         space = {name: values for name, values in space.items() if name != "table.model"} | _ADAPTER
+    if run.settings.adapter.form != "paper":
+        space = {name: values for name, values in space.items() if name not in ("adapter.patches", "adapter.summary")}
     space = {name: values for name, values in space.items() if name not in fixed and has_effect(name, fixed)}
     for name, given in _entries(read_yaml(file) if file else {}).items():
         if given in ("", "null"):

@@ -76,31 +76,40 @@ def scores_in_training(world, folder):
 def test_a_request_gets_the_same_features_and_scores_everywhere(shop, tmp_path):
     rows = shop.shown.filter(pc.field("timestamp") < 8000)
     lists = as_lists(shop.events, rows)
-    ranker, with_log = Ranker.load(shop.model), Ranker.load(shop.model, log=shop.log)
+    with_log = Ranker.load(shop.model, log=shop.log)
 
     stored = described(RequestSet.from_arrow(pq.read_table(shop.data.folder / "logged")))
     assert described(with_log.featurizer.rows(rows)[0]) == stored
-    assert described(ranker.featurizer.lists(pa.Table.from_pylist(lists))) == stored
+    assert described(with_log.featurizer.lists(pa.Table.from_pylist(lists))) == stored
 
     scores = ranked(shop, tmp_path, rows.drop_columns("clicked"))
     trained = launch("test_impressions:scores_in_training", (shop.run,), 1, TrainerSettings(accelerator="cpu"))
     np.testing.assert_allclose(np.sort(trained), np.sort(scores), atol=1e-5)
     np.testing.assert_allclose(TableRanker.load(shop.model, log=shop.log).score(rows), scores, atol=1e-5)
-    for one in (ranker, with_log):
-        np.testing.assert_allclose(
-            pc.list_flatten(one.rank_table(pa.Table.from_pylist(lists))["scores"]), scores, atol=1e-5
-        )
-    singly, from_log = [], []
-    for r in lists[:40]:
-        given = r["candidates"], r["user_id"], {"device": r["device"]}
-        more = {"time": r["timestamp"], "candidate_features": {n: r[f"candidate_{n}"] for n in ("price", "badge")}}
-        past = {
-            "history_time": r["history_time"],
-            "event_features": {n: r[f"history_{n}"] for n in ("action", "dwell")},
-        }
-        singly += ranker.rank(r["history"], *given, **more, **past).scores
-        from_log += with_log.rank(None, *given, **more).scores
-    np.testing.assert_allclose([singly, from_log], [scores[: len(singly)]] * 2, atol=1e-5)
+    in_lists = with_log.rank_table(pa.Table.from_pylist(lists))
+    np.testing.assert_allclose(pc.list_flatten(in_lists["scores"]), scores, atol=1e-5)
+    singly = [score for r in lists[:40] for score in with_log.rank(None, **arguments(r)).scores]
+    np.testing.assert_allclose(singly, scores[: len(singly)], atol=1e-5)
+
+
+def arguments(request):
+    features = {name: request[f"candidate_{name}"] for name in ("price", "badge")}
+    given = {"candidates": request["candidates"], "user": request["user_id"], "time": request["timestamp"]}
+    return given | {"context": {"device": request["device"]}, "candidate_features": features}
+
+
+def test_a_carried_history_scores_as_the_log_does(shop):
+    """The requests come just after the last event, when the export's state is up to date."""
+    now = pc.max(shop.events["timestamp"]).as_py() + 1e-6
+    lists = as_lists(shop.events, shop.shown[:200].set_column(2, "timestamp", pa.array([now] * 200)))
+    ranker, table = Ranker.load(shop.model), pa.Table.from_pylist(lists)
+    expected = pc.list_flatten(Ranker.load(shop.model, log=shop.log).rank_table(table)["scores"])
+    np.testing.assert_allclose(pc.list_flatten(ranker.rank_table(table)["scores"]), expected, atol=1e-4)
+    singly = []
+    for r in lists:
+        features = {name: r[f"history_{name}"] for name in ("action", "dwell")}
+        singly += ranker.rank(r["history"], **arguments(r), history_time=r["history_time"], event_features=features)[1]
+    np.testing.assert_allclose(singly, expected, atol=1e-4)
 
 
 def test_evaluate_measures_what_rank_writes_and_the_model_has_learned_both_kinds_of_feature(shop, tmp_path):
@@ -108,10 +117,31 @@ def test_evaluate_measures_what_rank_writes_and_the_model_has_learned_both_kinds
     scores, request, clicked = ranked(shop, tmp_path, rows), np.asarray(rows["request"]), np.asarray(rows["clicked"])
     ranks = [1 + (scores[request == r] > scores[(request == r) & (clicked == 1)]).sum() for r in np.unique(request)]
     pq.write_table(pa.Table.from_pylist(as_lists(shop.events, rows)), tmp_path / "lists.parquet")
-    for file, options in [(None, None), ("rows.parquet", RequestFormat(log=str(shop.log))), ("lists.parquet", None)]:
+    log = RequestFormat(log=str(shop.log))
+    for file, options in [(None, None), ("rows.parquet", log), ("lists.parquet", log)]:
         result = evaluate(shop.run, file and tmp_path / file, 1, report=tmp_path / "report.html", options=options)
         assert result.systems["adapted"]["mrr"].mean == pytest.approx(np.mean(1 / np.array(ranks)), abs=1e-6)
     assert result.systems["adapted"]["gauc"].mean > 0.9
+
+
+def test_the_baselines_and_slices_are_those_of_a_plain_scan(shop, tmp_path):
+    result = evaluate(shop.run, devices=1, report=tmp_path / "report.html")
+    lists = as_lists(shop.events, shop.shown.filter(pc.field("timestamp") >= 9000))
+    training = shop.events.filter(pc.field("timestamp") < 8000).group_by(shop.events.column_names).aggregate([])
+    baselines = {
+        "logged order": lambda r, item: -r["candidates"].index(item),
+        "popularity": lambda r, item: training["item_id"].to_pylist().count(item),
+        "own frequency": lambda r, item: r["history"].count(item),
+        "own recency": lambda r, item: max(np.compress(np.equal(r["history"], item), r["history_time"]), default=0),
+    }
+    for name, score in baselines.items():
+        shares = []
+        for r in lists:
+            scores, clicked = np.array([score(r, item) for item in r["candidates"]]), np.array(r["labels"]) == 1
+            shares.append((1 + np.sign(scores[clicked] - scores[~clicked]).mean()) / 2)
+        assert result.systems[name]["gauc"].mean == pytest.approx(np.mean(shares), abs=1e-3), name
+    new = sum(r["user_id"] not in training["user_id"].to_pylist() for r in lists)
+    assert result.slices["user"]["new"].requests == new > 0
 
 
 def test_rows_keep_their_order_in_any_order_and_format_and_on_two_ranks(shop, tmp_path):
@@ -223,18 +253,27 @@ def test_an_items_rows_do_not_show_that_it_was_clicked(tmp_path):
     assert len(set(np.load(tmp_path / "run" / "rows" / "popularity.npy")[requests.candidates.values, 0])) == 1
 
 
-@pytest.mark.parametrize("interaction", ["dsn", "linear", "mlp"])
+@pytest.mark.parametrize("interaction", ["dsn", "linear", "mlp", "attention"])
 def test_every_interaction_takes_a_history_and_the_adapter(shop, tmp_path, interaction):
-    settings = {"model.interaction": interaction, "base.max_epochs": 12, "base.batch_size": 32, "base.patience": 12}
+    settings = {
+        "model.interaction": interaction,
+        "adapter.form": "paper",
+        "base.max_epochs": 12,
+        "base.batch_size": 32,
+        "base.patience": 12,
+    }
     metrics = train(
-        shop.data.folder, tmp_path, small(settings | {"base.learning_rate": 0.01, "adapter.max_steps": 3}), 1
+        shop.data.folder,
+        tmp_path,
+        small(settings | {"base.decay": 1, "base.learning_rate": 0.01, "adapter.max_steps": 3}),
+        1,
     )
     assert metrics["base"]["validation"]["gauc"] > 0.8
     assert last_state(tmp_path)["adapter.film.0.2.weight"].any()
 
 
 def test_two_sharded_ranks_train_the_weights_of_one(shop, tmp_path):
-    quiet = {"model.dropout": 0, "adapter.summary": "mean", "base.max_steps": 12, "adapter.max_steps": 4}
+    quiet = {"model.dropout": 0, "base.max_steps": 12, "adapter.max_steps": 4}
     quiet |= {"base.batch_size": 3, "adapter.batch_size": 1, "data.hide_history": 0.5}
     train(shop.data.folder, tmp_path / "one", small(quiet), 1)
     train(shop.data.folder, tmp_path / "two", small(quiet | {"embedding.placement": "sharded"}), 2)

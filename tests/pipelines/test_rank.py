@@ -47,7 +47,9 @@ def scores_in_evaluation(world, folder):
     add_adapter(model, run)
     load(run.best_checkpoint(), model.named_state(), world)
     scorer = scorer_of(run, world, [model])
-    return torch.cat([scorer.score_batch(batch) for _, batch in batched(run, scorer, held_out(run, world, "test"))])
+    return torch.cat(
+        [scorer.score_batch(batch)[..., 0] for _, batch in batched(run, scorer, held_out(run, world, "test"))]
+    )
 
 
 def test_a_moved_export_scores_as_evaluation_did_without_the_data_or_torchrec(data, run, model, requests, tmp_path):

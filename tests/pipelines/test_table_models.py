@@ -67,7 +67,7 @@ def test_an_export_scores_raw_rows_as_evaluation_does(tmp_path, label, options):
     )
     out, truth = pq.read_table(tmp_path / "out.parquet"), np.asarray(fresh[label])
     scores = np.asarray(out["score"])
-    assert out.column_names == ["row_id", "score"]
+    assert out.column_names == ["row_id", "score", f"score_{label}"]
     assert metrics["mse"].mean == pytest.approx(np.mean((scores - truth) ** 2), rel=1e-5)
     assert metrics["mae"].mean == pytest.approx(np.mean(np.abs(scores - truth)), rel=1e-5)
     if label == "label":

@@ -14,8 +14,10 @@ _FEW_NUMERIC = 12
 
 
 def buckets(sample: Sample) -> list[Transform]:
-    """Propose each numeric column at every granularity."""
-    return [Transform(column=name, buckets=n) for name in sample.schema.named("numeric") for n in _GRANULARITIES]
+    """Propose each numeric column at every granularity that it lacks."""
+    every = [Transform(column=name, buckets=n) for name in sample.schema.named("numeric") for n in _GRANULARITIES]
+    own = sample.schema.column_transforms
+    return [transform for transform in every if transform not in own]
 
 
 def atoms(sample: Sample, found: Iterable[Transform]) -> list[Transform]:

@@ -12,14 +12,17 @@ import pyarrow.compute as pc
 
 from ...dataset import Dataset
 from ...errors import QuorankError
-from ...io.cells import CANDIDATES, LABELS, SOURCE, binary_labels, category_text, split_aligned, split_cells
+from ...features.targets import label_numbers, read_positions, read_weights
+from ...io.cells import CANDIDATES, LABELS, SOURCE, category_text, split_aligned, split_cells
 from ...io.filters import RowFilter
 from ...io.source import Source
 from ...jagged import list_lengths
+from ...requests import POSITION, WEIGHT
 from ...schema import GAP, Scope
 from ...transforms import FeatureList
 from ..settings import PrepareSettings
 from .attributes import Attribute, AttributeFile
+from .labels import label_column
 
 _DEFAULT_CATEGORY = "categories"
 _NEVER_INHERITED = {"items", "users", "requests", "append", "spill", "memory_limit", "features"}
@@ -31,6 +34,8 @@ _FIXED = (
     "item_features",
     "user_features",
     "list_separator",
+    "weight",
+    "position",
     "ties",
 )
 
@@ -85,27 +90,34 @@ class Impressions:
     """This source reads logged requests as one row a candidate, with the further columns label, source and group."""
 
     def __init__(self, location: str, settings: PrepareSettings) -> None:
-        self._separator, self._as_lists, self._rows = settings.list_separator, settings.group is None, 0
         self.source = source = Source(location, [settings.user, settings.time], settings, ())
+        self._separator, self._rows = settings.list_separator, 0
+        self.as_lists = settings.group is None and (source.has(CANDIDATES) or not source.has(settings.item))
         self.columns = {role: source.require(getattr(settings, role), f"--{role}") for role in ("user", "time")}
-        if settings.group is None:
-            self.columns["item"] = source.require(CANDIDATES, "--group, if the file has one row per impression")
-        else:
-            self.columns |= {
-                "item": source.require(settings.item, "--item"),
-                "group": source.require(settings.group, "--group"),
-            }
-        self.columns["label"] = source.require(settings.label or (LABELS if self._as_lists else "label"), "--label")
+        self.columns["item"] = source.require(CANDIDATES if self.as_lists else settings.item, "--item")
+        if settings.group is not None:
+            self.columns["group"] = source.require(settings.group, "--group")
+        self.labels = settings.labels_in(source, LABELS if self.as_lists else "label")
+        self.columns |= {label_column(number): label for number, label in enumerate(self.labels)}
+        for ours, theirs in ((WEIGHT, settings.weight), (POSITION, settings.position)):
+            if theirs:
+                self.columns[ours] = source.require(theirs, f"--{ours}")
+        settings.require_distinct([*self.labels, *(self.columns[n] for n in (WEIGHT, POSITION) if n in self.columns)])
+        self._targets = [name for name in self.columns if name not in ("user", "time", "item", "group")]
         if source.has(SOURCE):
             self.columns[SOURCE] = source.require(SOURCE)
-        self._per_candidate = ["label"]
+        self._per_candidate = list(self._targets)
 
     def add_feature(self, feature: Attribute, option: str) -> None:
         """Read a feature's column too. Beside `candidates`, a candidate's is a list named `candidate_COLUMN`."""
-        listed = feature.scope == "candidate" and self._as_lists
+        listed = feature.scope == "candidate" and self.as_lists
         column = self.source.require(f"candidate_{feature.column}" if listed else feature.column, option)
-        if column == self.columns["label"]:
+        if column in self.labels:
             raise QuorankError(f"{option} names the label {column!r}, which is not known when ranking; leave it out")
+        if column == self.columns.get(POSITION):
+            raise QuorankError(
+                f"{option} and --position both name {column!r}; if it is known when ranking, leave --position out"
+            )
         self.columns[feature.name] = column
         if listed:
             self._per_candidate.append(feature.name)
@@ -115,7 +127,7 @@ class Impressions:
         columns[SOURCE] = category_text(columns.get(SOURCE, pa.nulls(len(batch))), "column 'source'").fill_null(
             "logged"
         )
-        if self._as_lists:
+        if self.as_lists:
             lists = {"item": split_cells(columns.pop("item"), self._separator, "item")}
             sizes = list_lengths(lists["item"])
             for name in self._per_candidate:
@@ -130,8 +142,16 @@ class Impressions:
             request = np.repeat(np.arange(len(batch)), sizes)
             columns = {name: column.take(request) for name, column in columns.items()}
             columns |= {name: pc.list_flatten(cells) for name, cells in lists.items()} | {"group": self._rows + request}
-            self._rows += len(batch)
-        columns["label"] = binary_labels(columns["label"], f"{self.source.location}: column {self.columns['label']!r}")
+        elif "group" not in columns:
+            columns["group"] = self._rows + np.arange(len(batch))
+        self._rows += len(batch)
+        for name in self._targets:
+            read = {WEIGHT: read_weights, POSITION: read_positions}.get(name, label_numbers)
+            columns[name] = read(columns[name], self.columns[name])
+        if np.isnan(columns["label"]).any():
+            raise QuorankError(
+                f"{self.source.location}: column {self.labels[0]!r} has an empty cell; every row needs a label"
+            )
         return pa.record_batch(columns)
 
 
@@ -142,13 +162,13 @@ class Inputs:
         self.earlier = Dataset(settings.append) if settings.append else None
         if self.earlier is not None:
             self.earlier.check_files()
-            settings = settings.over(self.earlier.manifest.options, _FIXED)
+            settings = settings.over(self.earlier.manifest.options, _FIXED if settings.requests else (*_FIXED, "label"))
         elif log is None:
             raise QuorankError("give a log to prepare, or prepared data to start from with --append")
         self.settings = settings
         self.logged = bool(settings.requests or (self.earlier and self.earlier.manifest.logged))
-        if not self.logged and (settings.group or settings.label):
-            raise QuorankError("--group needs --label for a wide table, or --requests for a log's logged requests")
+        if not self.logged and (settings.group or settings.label or settings.weight or settings.position):
+            raise QuorankError("--group, --weight and --position need a wide table's --label, or a log's --requests")
         if settings.split in ("random", "group") or settings.roles or settings.positive or settings.split_by:
             raise QuorankError("--roles, --positive, --split-by and --split random or group need a table's --label")
         self.listed = self.earlier.schema.listed if self.earlier else FeatureList()

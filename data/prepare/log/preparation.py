@@ -1,6 +1,7 @@
 """From an interaction log to a prepared data set."""
 
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import duckdb
@@ -14,20 +15,24 @@ from ...errors import QuorankError
 from ...features.columns import keys_of
 from ...features.kinds import encode_features
 from ...folders import publishing
+from ...io.cells import LABELS
 from ...io.times import read_cutoffs
 from ...jagged import Jagged
 from ...loading.pools import Pools
 from ...loading.sampler import FairSampler, Sampler
 from ...requests import Values
-from ...schema import GAP, ITEM, TEXT_OPTIONS, USER, Feature, LogFormat, Objective, Schema, Scope
+from ...schema import GAP, ITEM, TEXT_OPTIONS, USER, Feature, LogFormat, Objective, Schema, Scope, Statistics
 from ...vocabulary import Vocabulary
 from ..parts import write_manifest
+from ..settings import PrepareSettings
 from .attributes import Attribute, FeatureFitter, by_index, infer_kind
 from .context import check_context
 from .inputs import Inputs
+from .labels import LoggedTargets
 from .listed import add_listed
 from .splitting import GAP_COLUMN, Splitter, block_size, whole_users
 from .staging import Staging, connect, parquet_view
+from .statistics import Block, LoggedStatistics
 from .writing import SplitWriter
 
 _HELD_OUT_FROM = (0.8, 0.9)
@@ -37,8 +42,9 @@ _TEST_TIMES = 10_000
 _ROW_SCOPES: tuple[Scope, ...] = ("request", "event", "candidate")
 
 
-def prepare_log(inputs: Inputs, out: Path, fold: int = 0) -> Report:
+def prepare_log(log: str | Path | None, out: Path, given: PrepareSettings, fold: int = 0) -> Report:
     """Sort, number and split a log into the new folder `out`."""
+    inputs = Inputs(log, given)
     settings = inputs.settings
     with publishing(out) as draft:
         spill = settings.spill or draft.parent
@@ -65,11 +71,14 @@ class _Preparation:
         self.earlier = inputs.earlier.catalogue if inputs.earlier else None
         self.staging = Staging(db, inputs.earlier)
         self.edges = dict(inputs.earlier.schema.edges) if inputs.earlier else {}
-        self.simultaneous = self.settings.ties == "simultaneous"
+        self.simultaneous = self.settings.ties == "together"
         self.context = (
             [] if inputs.logged else [f for f in inputs.row_features if f.scope == "request" and f.column != GAP]
         )
         """The context columns that are in the log itself."""
+
+        self.targets: LoggedTargets | None = None
+        self.statistics: Statistics | None = None
 
     def run(self) -> Report:
         for table, rows in {"events": self.inputs.events, "impressions": self.inputs.impressions}.items():
@@ -81,6 +90,13 @@ class _Preparation:
                     self.staging.share_within_requests(feature.name, feature.column)
         tally = self._write_clean_log()
         notes = self._add_attributes() + self._check_requests() + self._check_context()
+        if self.inputs.logged:
+            self.targets = self._fit_targets()
+            notes += [
+                f"label {o.label!r}: {o.loss}, with a training mean of {o.mean:.4g}" for o in self.targets.objectives
+            ]
+            if not self._schema().has_rivals:
+                notes.append("with no --group, each impression is a request of its own")
         if tally.kept_training:
             notes.append(
                 f"{tally.kept_training:,} rows are not held out, because the earlier data trained on or after them"
@@ -103,8 +119,6 @@ class _Preparation:
         )
         if self.simultaneous and tally.ties and not self.inputs.logged and not report.requests["train"]:
             report.notes.append("no training event has an earlier one; if the file's order is true, give --ties file")
-        if self.inputs.logged and not report.requests["logged"]:
-            raise QuorankError("no logged request with both a positive and a negative is left to train on")
         earlier = self.inputs.earlier
         write_manifest(
             self.folder,
@@ -124,7 +138,11 @@ class _Preparation:
         settings, staging = self.settings, self.staging
         return Schema(
             features=list(self.catalogue.features.values()),
-            objectives=[Objective(label=(settings.group and settings.label) or "label", loss="listwise")],
+            objectives=self.targets.objectives if self.targets else [Objective(label="label", loss="listwise")],
+            statistics=self.statistics,
+            weight=settings.weight,
+            position=settings.position,
+            position_shares=self.targets.position_shares if self.targets else [],
             group=settings.group,
             time=settings.time,
             log=LogFormat(
@@ -290,12 +308,44 @@ class _Preparation:
         }
         mixer = Sampler(pools, settings.negatives)
         writer = SplitWriter(self.folder, mixer, fair, settings.seed, self.inputs.logged, self.simultaneous)
+        statistics = self._fit_statistics()
+        for block, features in self._blocks():
+            labels, targets = self.targets(block) if self.targets else (None, {})
+            features["candidate"] |= targets | (statistics((block, features)) if statistics else {})
+            writer.add(block, features, labels)
+        return writer
+
+    def _fit_statistics(self) -> LoggedStatistics | None:
+        if not self.inputs.logged or self.settings.no_statistics:
+            return None
+        earlier = self.inputs.earlier and self.inputs.earlier.schema.statistics
+        statistics = LoggedStatistics(self._schema(), self.catalogue, self._blocks, earlier or None)
+        self.statistics = statistics.spec
+        return statistics
+
+    def _blocks(self) -> Iterator[Block]:
         schema = self._schema()
         with pq.ParquetFile(self.folder / CLEAN_LOG) as file:
             for group in range(file.num_row_groups):
                 block = file.read_row_group(group)
-                writer.add(block, {scope: _encode(block, schema.of(scope), self.catalogue) for scope in _ROW_SCOPES})
-        return writer
+                yield block, {scope: _encode(block, schema.of(scope), self.catalogue) for scope in _ROW_SCOPES}
+
+    def _fit_targets(self) -> LoggedTargets:
+        impressions, earlier = self.inputs.impressions, self.inputs.earlier
+        before = earlier.schema if earlier and earlier.manifest.logged else None
+        if impressions is None:
+            assert before is not None
+            return LoggedTargets(self.db, [o.label for o in before.objectives], before.has_rivals, before.objectives)
+        listwise = impressions.as_lists or self.settings.group is not None
+        if before and (len(before.objectives), before.has_rivals) != (len(impressions.labels), listwise):
+            raise QuorankError(
+                "appended requests need as many labels as the earlier ones, and a --group if those were lists"
+            )
+        if before and before.objectives[1:] and impressions.labels != (names := [o.label for o in before.objectives]):
+            raise QuorankError(f"--label must stay {','.join(names)} with --append; or prepare all the files afresh")
+        # As a column of single rows, `labels` is `label`.
+        labels = ["label" if label == LABELS and impressions.as_lists else label for label in impressions.labels]
+        return LoggedTargets(self.db, labels, listwise, before.objectives if before else ())
 
 
 def _stored_column(feature: Attribute | Feature) -> str:

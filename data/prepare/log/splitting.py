@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +11,8 @@ import pyarrow as pa
 from ...dataset import FINAL, TEST, TRAIN, VALIDATION
 from ...errors import QuorankError
 from ...features.events import cell_keys, duplicate_events, time_gaps
-from ...hashing import numbered, uniforms
-from ...jagged import Jagged, offsets_of
+from ...hashing import combined, numbered
+from ...jagged import Jagged, offsets_of, ranges
 from ...moments import canonical_order, moment_starts, tied_events
 from ...schema import Feature
 
@@ -107,7 +108,7 @@ class Splitter:
         block = self._without_duplicates(self._in_canonical_order(block))
         logged = "request" in block.column_names
         if logged:
-            block = self._with_usable_requests(self._without_repeated_impressions(block))
+            block = self._with_numbered_requests(self._without_repeated_impressions(block))
         user, item, time = (np.asarray(block[name]) for name in ("user", "item", "time"))
         request = request_column(block)
         event, tied = request == EVENT, tied_rows(block, self.item_keys is not None)
@@ -175,27 +176,32 @@ class Splitter:
         return block.take(np.delete(np.arange(len(block)), duplicate)) if len(duplicate) else block
 
     def _without_repeated_impressions(self, block: pa.Table) -> pa.Table:
-        """Keep one row for each item of a request, a positive one if there is any, and one copy of each request."""
+        """Keep one copy of each request, and one row for each of its items: the first, with the highest labels."""
         request, item = request_column(block), np.asarray(block["item"])
-        label, shown = np.asarray(block["label"].fill_null(0)), np.flatnonzero(request != EVENT)
-        shown = shown[np.lexsort((-label[shown], item[shown], request[shown]))]
+        shown = np.flatnonzero(request != EVENT)
+        shown = shown[np.lexsort((item[shown], request[shown]))]
         again = (np.diff(request[shown], prepend=EVENT) == 0) & (np.diff(item[shown], prepend=0) == 0)
+        block = _with_highest_labels(block, shown[~again][np.cumsum(~again) - 1][again], shown[again])
         merged, shown = shown[again], shown[~again]
-
         sizes = run_lengths(request[shown])
-        starts = offsets_of(sizes)[:-1]
-        content = np.add.reduceat(uniforms(0, 2 * item[shown].astype(np.int64) + label[shown]), starts)
-        keys = np.rec.fromarrays([*(np.asarray(block[name])[shown[starts]] for name in ("user", "time")), content])
-        copied = np.ones(len(sizes), bool)
-        copied[np.unique(keys, return_index=True)[1]] = False
-        copies = shown[np.repeat(copied, sizes)]
+        # Labels after the first may arrive late, in a copy of their request.
+        described = ["label", *(name for name in block.column_names if name.startswith(("candidate_", "context_")))]
+        cells = [np.asarray(block[name])[shown].astype(np.uint64) for name in ("user", "item")]
+        cells += [
+            np.asarray(block["time"])[shown].view(np.uint64),
+            *(cell_keys(block[n].take(shown), n) for n in described),
+        ]
+        numbers = numbered(np.add.reduceat(reduce(combined, cells), offsets_of(sizes)[:-1]))[0]
+        is_copy, starts = np.diff(np.maximum.accumulate(numbers), prepend=-1) == 0, offsets_of(sizes)[:-1]
+        copies = shown[np.repeat(is_copy, sizes)]
+        block = _with_highest_labels(block, shown[ranges(starts[~is_copy][numbers[is_copy]], sizes[is_copy])], copies)
         self.dropped["an item that its request already has"] += len(merged)
         self.dropped["a copy of an earlier request"] += len(copies)
         return block.take(np.delete(np.arange(len(block)), np.concatenate([merged, copies])))
 
-    def _with_usable_requests(self, block: pa.Table) -> pa.Table:
-        """Drop requests that lack a positive or a negative, and number the rest by their first row in the clean log."""
-        request = request_column(block)
+    def _with_numbered_requests(self, block: pa.Table) -> pa.Table:
+        """Number the requests by their first row in the clean log."""
+        request = request_column(block).copy()
         shown = np.flatnonzero(request != EVENT)
         sizes = run_lengths(request[shown])
         if sizes.max(initial=0) > MAX_LOGGED_CANDIDATES:
@@ -203,17 +209,20 @@ class Splitter:
                 f"a logged request has {sizes.max():,} candidates; "
                 f"the limit is {MAX_LOGGED_CANDIDATES:,}. Is --group right?"
             )
-        positives = np.diff(offsets_of(np.asarray(block["label"].fill_null(0))[shown])[offsets_of(sizes)])
-        self.dropped["a request with no positive"] += int(sizes[positives == 0].sum())
-        self.dropped["a request with no negative"] += int(sizes[positives == sizes].sum())
-        usable = (positives > 0) & (positives < sizes)
-        kept = np.delete(np.arange(len(block)), shown[np.repeat(~usable, sizes)])
-
-        request, sizes = request[kept], sizes[usable]
-        shown = np.flatnonzero(request != EVENT)
         request[shown] = self.rows + np.repeat(shown[offsets_of(sizes)[:-1]], sizes)
         index = block.column_names.index("request")
-        return block.take(kept).set_column(index, "request", pa.array(request, mask=request == EVENT))
+        return block.set_column(index, "request", pa.array(request, mask=request == EVENT))
+
+
+def _with_highest_labels(block: pa.Table, kept: np.ndarray, repeats: np.ndarray) -> pa.Table:
+    """Raise the labels of the `kept` rows to those of their `repeats`."""
+    for index, name in enumerate(block.column_names):
+        if name.startswith("label") and len(repeats):
+            labels = np.array(block[name].cast(pa.float64()))
+            np.fmax.at(labels, kept, labels[repeats])
+            cells = pa.array(labels, mask=np.asarray(block[name].is_null()) & np.isnan(labels))
+            block = block.set_column(index, name, cells.cast(block[name].type))
+    return block
 
 
 def _pairs(user: np.ndarray, item: np.ndarray) -> np.ndarray:

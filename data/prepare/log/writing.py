@@ -60,8 +60,8 @@ class SplitWriter:
         self.sources: list[str] = [] if logged else list(SOURCES)
         self.fallbacks = self.most_candidates = 0
 
-    def add(self, block: pa.Table, features: Mapping[Scope, Values]) -> None:
-        """Write a block, whose `features` have a row for each of its rows."""
+    def add(self, block: pa.Table, features: Mapping[Scope, Values], labels: np.ndarray | None) -> None:
+        """Write a block, whose `features` and any logged `labels` have a row for each of its rows."""
         users = _Users(block, self._simultaneous)
         lengths, training = users.training.lengths, np.flatnonzero(users.is_event & (users.split == TRAIN))
         sequences = {"user": users.ids, "items": users.training.to_arrow()}
@@ -74,7 +74,9 @@ class SplitWriter:
         splits: dict[Split, int] = {"logged": TRAIN} if self._logged else {}
         for name, code in (splits | {"validation": VALIDATION, "test": TEST}).items():
             chosen = users.split == code
-            targets = self._as_logged(block, users, chosen) if self._logged else self._sampled(users, code, name)
+            targets = (
+                self._sampled(users, code, name) if labels is None else self._as_logged(block, users, chosen, labels)
+            )
             if len(targets.rows):
                 self._add_requests(cast(Split, name), users, targets, features)
 
@@ -96,7 +98,7 @@ class SplitWriter:
         candidates = Jagged.from_padded(draw.candidates[usable], mask)
         return _Targets(rows[usable], candidates, draw.labels[usable][mask], draw.source[usable])
 
-    def _as_logged(self, block: pa.Table, users: _Users, chosen: np.ndarray) -> _Targets:
+    def _as_logged(self, block: pa.Table, users: _Users, chosen: np.ndarray, labels: np.ndarray) -> _Targets:
         shown = np.flatnonzero(chosen & ~users.is_event)
         offsets = offsets_of(run_lengths(request_column(block)[shown]))
         rows = shown[offsets[:-1]]
@@ -105,8 +107,7 @@ class SplitWriter:
         if len(self.sources) > MAX_SOURCES:
             raise QuorankError(f"the requests' column 'source' has over {MAX_SOURCES} values to slice by; rename it")
         source = np.asarray(pc.index_in(names, pa.array(self.sources, names.type))).astype(np.int8)
-        labels = np.asarray(block["label"].take(shown)).astype(np.int8)
-        return _Targets(rows, Jagged(users.item[shown], offsets), labels, source)
+        return _Targets(rows, Jagged(users.item[shown], offsets), labels[shown], source)
 
     def _add_requests(self, split: Split, users: _Users, targets: _Targets, features: Mapping[Scope, Values]) -> None:
         owners, sequence, counts = np.unique(users.of_row[targets.rows], return_inverse=True, return_counts=True)

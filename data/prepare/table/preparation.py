@@ -17,12 +17,14 @@ from ...dataset import Dataset, Report
 from ...errors import QuorankError, suggestion
 from ...features.columns import infer_objective, keys_of, read_labels, read_times, read_values, request_numbers
 from ...features.store import ColumnStore
+from ...features.targets import read_positions, read_weights
 from ...folders import publishing
 from ...hashing import combined, numbered
 from ...io.filters import RowFilter
 from ...io.source import Source
 from ...jagged import Jagged
-from ...schema import Column, Role, Schema
+from ...requests import POSITION, WEIGHT
+from ...schema import COLUMN_BUCKETS, FINE_BUCKETS, Column, Role, Schema
 from ...transforms import FeatureList
 from ..settings import PrepareSettings
 from .roles import infer_role
@@ -30,6 +32,7 @@ from .splitting import split_rows
 from .writing import write_table
 
 MAX_COLUMNS, MAX_ROWS = 2000, 1_000_000_000
+_ROWS_A_VALUE = 50
 _FOR_LOGS = (
     "items",
     "users",
@@ -43,7 +46,7 @@ _FOR_LOGS = (
     "event_features",
     "candidate_features",
 )
-_FIXED = ("label", "group", "time", "roles", "positive", "split_by", "list_separator")
+_FIXED = ("label", "weight", "position", "group", "time", "roles", "positive", "split_by", "list_separator")
 _CUTOFFS = ("validation_from", "test_from")
 _NOT_KEPT = {"append", "memory_limit", "features"}
 
@@ -122,21 +125,25 @@ class _Reading:
     ) -> None:
         self.settings, self.store, self.earlier, self.spilled = settings, store, earlier, scratch / "rows.parquet"
         self.before = earlier.schema if earlier else None
-        self.source = source = Source(location, [str(settings.label)], settings)
+        self.source = source = Source(location, str(settings.label).split(","), settings)
         self.kept_rows: int | None = None
         self.dropped, self.rows_read = Counter[str](), 0
-        self.label = source.require(str(settings.label), "--label")
+        self.labels = settings.labels_in(source, "label")
+        self.weight = settings.weight and source.require(settings.weight, "--weight")
+        self.position = settings.position and source.require(settings.position, "--position")
+        self.targets = [*self.labels, *filter(None, [self.weight, self.position])]
+        settings.require_distinct(self.targets)
         self.group = settings.group and source.require(settings.group, "--group")
         self.unit = settings.split_by and source.require(settings.split_by, "--split-by")
         if len(source.columns) > MAX_COLUMNS:
             raise QuorankError(f"{source.location} has {len(source.columns):,} columns; the limit is {MAX_COLUMNS:,}")
-        self.names = [name for name in source.columns if name != self.label]
+        self.names = [name for name in source.columns if name not in self.targets]
         if self.before:
             self.names = [column.name for column in self.before.columns]
         self.roles = dict(map(self._parse_role, settings.roles))
         has_time = "time" in settings.model_fields_set or source.has(settings.time)
         self.time = source.require(settings.time, "--time") if has_time and not self.before else None
-        if self.roles.get(self.time or "", "time") != "time" or self.time == self.label:
+        if self.roles.get(self.time or "", "time") != "time" or self.time in self.targets:
             self.time = None
 
     def _parse_role(self, spec: str) -> tuple[str, Role]:
@@ -148,7 +155,7 @@ class _Reading:
 
     def _spill(self) -> None:
         wanted = RowFilter(self.settings.where, self.source)
-        names = [self.label, *self.names, *filter(None, [self.group, self.unit]), *wanted.columns]
+        names = [*self.targets, *self.names, *filter(None, [self.group, self.unit]), *wanted.columns]
         self.read_names = list(dict.fromkeys(names))
         # By number, since Parquet would read a dot in a name as a path.
         stored = pa.schema([field.with_name(str(number)) for number, field in enumerate(self.source.schema(names))])
@@ -183,7 +190,13 @@ class _Reading:
                 times, column = read_times(cells, name, settings.time_format, None, strict=name == self.time)
                 return column, times
             column = Column(name=name, role=role)
-        return column, None if column.role in ("id", "ignore") else read_values(cells, column, settings.list_separator)
+        values = None if column.role in ("id", "ignore") else read_values(cells, column, settings.list_separator)
+        if column.role == "numeric" and not self.before:
+            distinct = len(pc.unique(pa.array(values)))
+            column = column.model_copy(
+                update={"discrete": COLUMN_BUCKETS < distinct <= min(FINE_BUCKETS, len(cells) / _ROWS_A_VALUE)}
+            )
+        return column, values
 
     def _write(self, name: str | int, values: Any) -> None:
         """After the earlier data's rows."""
@@ -195,9 +208,12 @@ class _Reading:
     def run(self) -> tuple[Schema, Report]:
         self._spill()
         self._drop_total()
-        cells = self._cells(self.label)
-        objective = self.before.objective if self.before else infer_objective(cells, self.label, self.settings.positive)
-        labels = read_labels(cells, objective)
+        positives = [self.settings.positive, *[None] * (len(self.labels) - 1)]
+        pairs = zip(self.labels, positives, strict=True)
+        objectives = (
+            self.before.objectives if self.before else [infer_objective(self._cells(n), n, p) for n, p in pairs]
+        )
+        labels = read_labels(self._cells(self.labels[0]), objectives[0])
         columns, fresh = [], ColumnStore(self.spilled.parent)
         for number, name in enumerate(self.names):
             column, values = self._column(name)
@@ -224,6 +240,11 @@ class _Reading:
         for number in stored:
             self._write(number, fresh.read(number).take(rows))
         self._write("label", labels[rows])
+        for number, (name, objective) in enumerate(zip(self.labels[1:], objectives[1:], strict=True), 1):
+            self._write(f"label{number}", read_labels(self._cells(name), objective)[rows])
+        for ours, name, read in ((WEIGHT, self.weight, read_weights), (POSITION, self.position, read_positions)):
+            if name:
+                self._write(ours, read(self._cells(name).take(rows), name))
         for ours, name in (("group", self.group), ("unit", self.unit)):
             if name:
                 keys = keys_of(self._cells(name), name, exact=True)[rows]
@@ -234,7 +255,9 @@ class _Reading:
         self.store.write("request", request_numbers(self.store.read("group")) if self.group else np.arange(total))
         schema = self.before or Schema(
             columns=columns,
-            objectives=[objective],
+            objectives=objectives,
+            weight=self.weight,
+            position=self.position,
             group=self.group,
             time=time,
             separator=self.settings.list_separator,

@@ -13,11 +13,12 @@ from ...errors import QuorankError
 from ...features.buckets import fit_knots, normalised
 from ...features.packed import KEYS, history_arrays, indices_of
 from ...features.store import ColumnStore
+from ...features.targets import label_moments, position_shares, require_some_weight, target_values
 from ...features.transformer import Transformer
 from ...hashing import numbered
 from ...jagged import Jagged
-from ...requests import MAX_CANDIDATES, NUMBERS, RequestSet, Values
-from ...schema import PACKED, Feature, Role, Schema
+from ...requests import MAX_CANDIDATES, NUMBERS, POSITION, WEIGHT, RequestSet, Values
+from ...schema import PACKED, Feature, Objective, Role, Schema
 from ...transforms import LIST_FILE, Transform
 from ..parts import BlockWriter, write_manifest
 from .leaks import leak_note
@@ -62,17 +63,33 @@ def _check(transform: Transform, schema: Schema) -> None:
             require(leaf.column, "numeric", "time")
 
 
+def _fitted(objective: Objective, labels: np.ndarray, weights: np.ndarray) -> Objective:
+    rows = ~np.isnan(labels) & (weights > 0)
+    if len(known := labels[rows]) < 2 or known.min() == known.max():
+        raise QuorankError(
+            f"the {len(known):,} training rows do not have two different labels in {objective.label!r}; give more rows"
+        )
+    return objective.model_copy(update=label_moments(known, weights[rows]))
+
+
 class _Writer:
     def __init__(self, folder: Path, schema: Schema, scratch: Path) -> None:
         self.folder, self.schema, self.scratch, self.store = folder, schema, scratch, ColumnStore(folder)
         self.split, self.labels = self.store.read("split"), self.store.read("label")
         self.training = self.split == TRAIN
-        known = self.labels[self.training]
-        if len(known) < 2 or known.min() == known.max():
-            raise QuorankError(f"the {len(known):,} training rows do not have two different labels; give more rows")
-        schema.objectives = [
-            schema.objective.model_copy(update={"mean": float(known.mean()), "std": float(known.std())})
-        ]
+        further = [self.store.read(f"label{number}") for number in range(1, len(schema.objectives))]
+        weights, positions = (
+            self.store.read(ours) if name else None
+            for ours, name in ((WEIGHT, schema.weight), (POSITION, schema.position))
+        )
+        if weights is not None:
+            weights = weights / require_some_weight(weights[self.training].mean())
+        counted = np.ones(self.training.sum()) if weights is None else weights[self.training]
+        pairs = zip(schema.objectives, [self.labels, *further], strict=True)
+        schema.objectives = [_fitted(objective, labels[self.training], counted) for objective, labels in pairs]
+        if positions is not None:
+            schema.position_shares = position_shares(positions[self.training])
+        self.targets = target_values(further, weights, positions)
         self.column = lru_cache(maxsize=4)(partial(self.store.column, schema))
         self.transformer = Transformer(schema, self.column, self.training)
 
@@ -125,7 +142,7 @@ class _Writer:
             order = np.argsort(self.column(str(schema.time)), kind="stable")
             for column, name in arrays.items():
                 catalogue.save(name, self.column(column)[order])
-        return values | self._numbers(), warnings
+        return values | self._numbers() | self.targets, warnings
 
     def _numbers(self) -> Values:
         """Each numeric source gives one number, however many ways it is bucketed."""

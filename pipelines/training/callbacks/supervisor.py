@@ -12,9 +12,9 @@ from ...evaluation.results import title_of
 from ...runs.checkpoints import Checkpoints, all_finite
 from ...runs.progress import Progress, checkpoint_name
 from ...runs.run import Run
+from ...runs.tracker import Tracker
 from ...settings import Watch
 from ..module import StageModule
-from ..tracker import Tracker
 from .meter import Meter
 
 

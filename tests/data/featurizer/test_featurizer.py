@@ -69,7 +69,7 @@ def without_a_model(kind, featurizer):
     """Each candidate's score is its place among all candidates."""
     ranker = kind.__new__(kind)
     ranker.featurizer = featurizer
-    ranker.scorer = SimpleNamespace(score_all=lambda requests, _: np.arange(float(len(requests.labels))))
+    ranker.scorer = SimpleNamespace(score_all=lambda requests, _: np.arange(float(len(requests.labels)))[:, None])
     return ranker
 
 
@@ -182,7 +182,7 @@ def test_aligned_lists_keep_their_empty_ends(data, tmp_path):
     requests = featurised(data, tmp_path, text, labelled=True)[0]
     assert indices(requests, "candidate", "candidate_badge") == [0, 2, 1, 0, 1, 2]
     stored = RequestSet.from_arrow(pq.read_table(prepared_shop(tmp_path, shown=text).folder / "logged"))
-    assert sorted(indices(stored, "candidate", "candidate_badge")) == [0, 1, 1, 2, 2]
+    assert sorted(indices(stored, "candidate", "candidate_badge")) == [0, 0, 1, 1, 2, 2]
     with pytest.raises(QuorankError, match="row 4: candidate_price and candidates differ in number"):
         featurised(data, tmp_path, text + "u1,01/15/2024,,i1|i2,3,a|b,1|0\n")
 

@@ -97,7 +97,7 @@ def test_appending_to_a_moment_that_was_trained_on_holds_none_of_it_out(tmp_path
 @pytest.mark.parametrize("sampler", ["fair", "mixer"])
 def test_a_log_without_ties_trains_alike_under_both_rules(tmp_path, sampler):
     log = random_log(30, 20, 200)
-    one, other = (prepared(tmp_path / ties, log, ties=ties, sampler=sampler) for ties in ("file", "simultaneous"))
+    one, other = (prepared(tmp_path / ties, log, ties=ties, sampler=sampler) for ties in ("file", "together"))
     assert held_out_requests(one) == held_out_requests(other)
     for a, b in zip(*(training_requests(data, EventOrder(7, True)) for data in (one, other)), strict=True):
         np.testing.assert_equal((a.candidates, a.end, a.sequences.values), (b.candidates, b.end, b.sequences.values))
@@ -233,7 +233,7 @@ def test_a_context_of_the_time_passes_though_items_are_short_lived(tmp_path):
     prepared(tmp_path, log | {"item_id": 3 * day + log["item_id"], "day_id": day}, context=("day_id",))
 
 
-@pytest.mark.parametrize("ties", ["simultaneous", "file"])
+@pytest.mark.parametrize("ties", ["together", "file"])
 def test_rows_that_differ_in_their_context_are_two_events_in_preparing_and_in_ranking(tmp_path, ties):
     log = "user_id,item_id,timestamp,step\nu,a,1,view\nu,a,2,cart\nu,a,2,buy\nu,a,2,buy\nv,b,1,view\n"
     data = prepared(tmp_path, log, context=("step",), ties=ties)

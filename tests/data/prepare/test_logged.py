@@ -37,7 +37,6 @@ def random_request(number):
 
 
 REQUESTS = [random_request(number) for number in range(1200)]
-USABLE = [request for request in REQUESTS if 0 < sum(request["labels"]) < len(request["labels"])]
 
 
 def history_before(user, time):
@@ -88,14 +87,16 @@ def counts_of(events):
 def test_logged_requests_get_histories_of_strictly_earlier_events(tmp_path, form):
     data = prepared(tmp_path, LOG, **form(tmp_path), validation_from="150", test_from="180", ties="file")
     for split, (start, stop) in {"logged": (0, 150), "validation": (150, 180), "test": (180, 999)}.items():
-        assert in_order(held_out_requests(data, split)) == expected(r for r in USABLE if start <= r["timestamp"] < stop)
+        assert in_order(held_out_requests(data, split)) == expected(
+            r for r in REQUESTS if start <= r["timestamp"] < stop
+        )
     assert training_counts(data) == counts_of(event for event in EVENTS if event[2] < 150)
-    assert sum(data.manifest.report.dropped.values()) == sum(len(r["labels"]) for r in REQUESTS if r not in USABLE)
+    assert not data.manifest.report.dropped and not all(any(r["labels"]) for r in REQUESTS)
 
 
 def test_leave_last_out_holds_out_requests_and_the_events_from_then_on(tmp_path):
     data = prepared(tmp_path, LOG, **as_lists(tmp_path), split="last", ties="file")
-    by_user = {user: [r for r in USABLE if r["user_id"] == user] for user in {r["user_id"] for r in USABLE}}
+    by_user = {user: [r for r in REQUESTS if r["user_id"] == user] for user in {r["user_id"] for r in REQUESTS}}
     assert min(map(len, by_user.values())) >= 3
     assert in_order(held_out_requests(data, "test")) == expected(mine[-1] for mine in by_user.values())
     assert in_order(held_out_requests(data, "logged")) == expected(r for mine in by_user.values() for r in mine[:-2])
@@ -114,12 +115,12 @@ def test_logged_batches_are_the_same_on_any_ranks(tmp_path):
 
     assert epoch(0, 1) == epoch(0, 3) != epoch(1, 1)
     assert sorted(epoch(0, 1)) == sorted(epoch(1, 2))
-    assert len(epoch(0, 1)) == data.manifest.report.requests["logged"] == pytest.approx(0.8 * len(USABLE), abs=10)
+    assert len(epoch(0, 1)) == data.manifest.report.requests["logged"] == pytest.approx(0.8 * len(REQUESTS), abs=10)
 
 
 @pytest.mark.parametrize("train_on", ["auto", "events"])
 def test_a_model_learns_from_logged_requests(tmp_path, train_on):
-    data = prepared(tmp_path, LOG, **as_lists(tmp_path), context=("page",), ties="file", sampler="mixer")
+    data = prepared(tmp_path, LOG, **as_lists(tmp_path), context=("page",))
     settings = {
         "base.train_on": train_on,
         "base.max_epochs": 12,
@@ -138,22 +139,20 @@ def test_appended_requests_are_added_once(tmp_path):
     first = prepared(tmp_path, LOG, **as_lists(tmp_path, REQUESTS[:700]), split="none", ties="file")
     later = PrepareSettings(append=first.folder, requests=str(as_lists(tmp_path, REQUESTS[600:])["requests"]))
     report = prepare(None, tmp_path / "more", later)
-    assert in_order(held_out_requests(type(first)(tmp_path / "more"), "logged")) == expected(USABLE)
-    assert report.dropped["a copy of an earlier request"] == sum(
-        len(r["labels"]) for r in REQUESTS[600:700] if r in USABLE
-    )
+    assert in_order(held_out_requests(type(first)(tmp_path / "more"), "logged")) == expected(REQUESTS)
+    assert report.dropped["a copy of an earlier request"] == sum(len(r["labels"]) for r in REQUESTS[600:700])
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"labels": [1]}, "request 1 does not have one label for each candidate"),
-        ({"labels": [1, 5]}, "holds '5'; labels must be 0 or 1"),
+        ({"labels": ["yes", "maybe"]}, "maybe"),
         ({"timestamp": 1_700_000_000_000}, "different units"),
         ({"timestamp": "2024-01-01"}, "different units"),
         ({"user_id": "u1"}, "no user of the logged requests is in the log"),
         ({"candidates": ["sku1", "sku2"]}, "no item of the logged requests is in the log"),
-        ({"labels": [0, 0]}, "no logged request with both"),
+        ({"labels": [0, 0]}, "two different labels"),
     ],
 )
 def test_requests_that_cannot_be_right_are_refused(tmp_path, change, message):
@@ -167,7 +166,7 @@ def test_a_click_row_beside_its_impression_and_a_request_sent_twice_count_once(t
     other = request | {"candidates": [23, 51, 52]}
     data = prepared(tmp_path, LOG, **as_lists(tmp_path, [request, other, request]), split="none")
     kept = [(r["candidates"], r["labels"]) for r in held_out_requests(data, "logged")]
-    assert kept == [(["50", "23"], [0, 1]), (["23", "51", "52"], [0, 0, 1])]
+    assert kept == [(["23", "50"], [1, 0]), (["23", "51", "52"], [0, 0, 1])]
 
 
 def test_rows_are_filtered_by_date(tmp_path):

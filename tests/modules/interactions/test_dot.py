@@ -40,7 +40,9 @@ def test_on_a_log_it_is_the_rescaled_dot_product(data, tmp_path, adapted):
 
 @pytest.mark.parametrize("adapted", [False, True])
 def test_on_a_table_a_learned_vector_stands_for_the_user(table, tmp_path, adapted):
-    model, collator, settings = shaken_model(table, tmp_path, DOT | {"model.dim": 8, "adapter.dim": 8})
+    model, collator, settings = shaken_model(
+        table, tmp_path, DOT | {"model.dim": 8, "adapter.dim": 8, "adapter.form": "paper"}
+    )
     batch, w = collator(stored_requests(table, "test", 6)), plain_weights(model)
     fast, p = model(batch, adapted), w["network.interaction.user"]
     for t, candidates in enumerate(model.embed(batch).candidates.padded().double()):

@@ -202,7 +202,10 @@ def test_an_epoch_penalises_each_single_value_once(tables, tmp_path):
 @pytest.mark.parametrize("shape", [None, {}, {"film": False}, {"patches": "none"}, {"patches": "generated"}], ids=str)
 @pytest.mark.parametrize("model", [DSN, LINEAR], ids=["dsn", "linear"])
 def test_the_adapter_on_a_grouped_table(tables, tmp_path, model, shape):
-    adapter = {f"adapter.{name}": value for name, value in ({"dim": 8, "max_epochs": 1} | (shape or {})).items()}
+    adapter = {
+        f"adapter.{name}": value
+        for name, value in ({"dim": 8, "max_epochs": 1, "form": "paper"} | (shape or {})).items()
+    }
     check_table(tables["grouped"], tmp_path, model | adapter, adapted=shape is not None)
 
 
@@ -213,7 +216,8 @@ def test_the_adapter_on_a_grouped_table(tables, tmp_path, model, shape):
     ids=["dsn", "dsn at the model's width", "linear", "linear with numbers"],
 )
 def test_a_log_with_a_history_and_candidate_features(log, tmp_path, overrides, adapted):
-    model, collator, settings = shaken_model(log, tmp_path, overrides)
+    plainer = {"adapter.form": "paper", "model.statistics": False}
+    model, collator, settings = shaken_model(log, tmp_path, overrides | plainer)
     requests = stored_requests(log, "test", 8)
     requests = replace(requests, end=np.where(np.arange(len(requests)) == 2, 0, requests.end))
     batch, reader = collator(requests, dropout=TRAINING), Reader(log, model, collator, requests)
@@ -226,7 +230,8 @@ def test_a_log_with_a_history_and_candidate_features(log, tmp_path, overrides, a
         user = {"history": reader.history(t), "context": reader.summed("request", t)}
         scores = plain_scores(reader.w, rows, settings, adapted, **user)
         torch.testing.assert_close(fast[t][batch.mask[t]].double(), scores, atol=2e-5, rtol=1e-5)
-        total = total - scores.log_softmax(0)[requests.labels[t].argmax()]
+        signs = torch.where(torch.arange(len(scores)) == requests.labels[t].argmax(), 1, -1)
+        total = total - scores.log_softmax(0)[requests.labels[t].argmax()] - (signs * scores).sigmoid().log().sum()
     loss = model.summed_loss(batch, adapted)
     torch.testing.assert_close(loss.double(), total, atol=0, rtol=1e-5)
     loss.backward()

@@ -38,9 +38,9 @@ def test_the_demo_trains_on_two_ranks_and_prints_its_results(tmp_path):
     done = cli("demo", "--out", tmp_path / "demo")
     assert done.returncode == 0, done.stderr
     gauc = {
-        name: float(value) for name, value in re.findall(r"^ *(popularity|base|adapted) +(0\.\d+)", done.stdout, re.M)
+        name: float(value) for name, value in re.findall(r"^ *(logged order|base|adapted) +(0\.\d+)", done.stdout, re.M)
     }
-    assert gauc["popularity"] + 0.1 < gauc["base"] < gauc["adapted"]
+    assert gauc["logged order"] + 0.1 < gauc["base"] < gauc["adapted"]
     assert "synthetic" in done.stdout
     assert "compression" in done.stderr and "Warning" not in done.stderr
     assert len(list(Run.open(tmp_path / "demo" / "run").best_checkpoint().glob("*.distcp"))) == 2
@@ -170,8 +170,9 @@ def test_evaluate_prints_json_whose_slices_add_up(quorank):
     assert gauc["gain"]["mean"] == pytest.approx(gauc["adapted"]["mean"] - gauc["base"]["mean"])
     assert gauc["gain"]["margin"] < gauc["base"]["margin"]
     assert gauc["base without history"]["mean"] != gauc["base"]["mean"]
-    for slices in result["slices"].values():
-        assert len(slices) > 1
+    for kind, slices in result["slices"].items():
+        # Under `--split last` every user has training events.
+        assert list(slices) == ["known"] if kind == "user" else len(slices) > 1
         total = sum(part["requests"] * part["systems"]["base"]["gauc"]["mean"] for part in slices.values())
         assert total == pytest.approx(result["requests"] * gauc["base"]["mean"])
 
@@ -183,7 +184,7 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(run, tmp_path):
     result = evaluate(run, tmp_path / "r.jsonl", 1, report=tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert (result.requests, result.skipped, list(result.slices["candidate source"])) == (2, 1, [label])
-    assert page.count("<svg") == 4
+    assert page.count("<svg") == 6
     assert "<script" not in page and "&lt;script&gt;$x^$" in page
     assert not re.search(r'(src|href)="(?!#)', page)
 

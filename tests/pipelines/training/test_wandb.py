@@ -32,6 +32,12 @@ def test_without_a_login_one_offline_run_covers_both_stages(data, tmp_path):
     referenced = [Path(artifact["path"]).name for artifact in attempt["artifacts"] if "path" in artifact]
     assert referenced == [name for stage in ("base", "adapter") if (name := metrics[stage]["checkpoint"])]
 
+    done = cli("evaluate", run, "--json", env=home)
+    evaluated = attempts(run)[1]
+    assert evaluated["id"] == attempt["id"]
+    for system, measured in json.loads(done.stdout)["systems"].items():
+        assert evaluated["summary"][f"test/{system}/gauc"] == measured["gauc"]["mean"]
+
 
 @pytest.mark.parametrize("fault", ["raises at the start", "raises later", "hangs"])
 def test_a_wandb_fault_never_stops_training(data, tmp_path, monkeypatch, capsys, fault):
@@ -42,7 +48,7 @@ def test_a_wandb_fault_never_stops_training(data, tmp_path, monkeypatch, capsys,
             release.wait()
         raise RuntimeError("the service is down")
 
-    monkeypatch.setattr("quorank.pipelines.training.tracker._FINISH_TIMEOUT", 0.1 if fault == "hangs" else 60)
+    monkeypatch.setattr("quorank.pipelines.runs.tracker._FINISH_TIMEOUT", 0.1 if fault == "hangs" else 60)
     monkeypatch.setattr(*((wandb.Run, "log") if fault == "raises later" else (wandb, "init")), broken)
     try:
         assert train(data.folder, tmp_path, small(SHORT | {"wandb.mode": "offline"}), 1)["finished"]

@@ -5,18 +5,23 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ...data.folders import write_text
 from ...slurm.environment import job_ids
-from ..runs.history import HISTORY, read_history
-from ..runs.run import Run
+from .history import HISTORY, read_history
+from .run import Run
 
 _ONLINE_TIMEOUT = 30
 _FINISH_TIMEOUT = 20
+
+
+def _mode(run: Run) -> str:
+    mode = run.settings.wandb.mode
+    return os.environ.get("WANDB_MODE", "online") if mode == "auto" else mode
 
 
 def _start_wandb(run: Run) -> Any:
@@ -42,8 +47,7 @@ def _start_wandb(run: Run) -> Any:
             settings=wandb.Settings(silent=True, console="off", init_timeout=_ONLINE_TIMEOUT),
         )
 
-    mode = os.environ.get("WANDB_MODE", "online") if options.mode == "auto" else options.mode
-    if mode != "online":
+    if (mode := _mode(run)) != "online":
         return start(mode)
     # Without a key, `init` would prompt for one.
     if not _logged_in():
@@ -73,21 +77,14 @@ def _logged_in() -> bool:
     return bool(os.environ.get("WANDB_API_KEY") or get_netrc_auth(wandb.setup().settings.base_url))
 
 
-class Tracker:
-    """A tracker writes metrics to the run's history file and to W&B.
+class _Remote:
+    """This talks to W&B on a thread of its own, so that neither an error nor a hang there reaches the caller."""
 
-    W&B runs on a thread of its own, so that neither an error nor a hang in it reaches training.
-    """
-
-    def __init__(self, run: Run, resumed_at: int) -> None:
-        self._history = run.folder / HISTORY
-        # What came after the checkpoint is about to be done again.
-        kept = [row for row in read_history(run.folder) if row["step"] <= resumed_at]
-        write_text(self._history, "".join(json.dumps(row) + "\n" for row in kept))
-        self._tables: dict[str, tuple[list[Any], list[Any]]] = {}
+    def __init__(self, run: Run, consequence: str) -> None:
+        self._consequence = consequence
         self._calls: queue.SimpleQueue[Callable[[Any], object] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, args=(run,), daemon=True)
-        if run.settings.wandb.mode != "disabled":
+        if _mode(run) != "disabled":
             self._thread.start()
 
     def _serve(self, run: Run) -> None:
@@ -103,11 +100,38 @@ class Tracker:
                         retry(remote)
                 previous = call
         except Exception as error:
-            print(f"W&B failed ({error!r}). Training goes on, with its metrics in {self._history}", file=sys.stderr)
+            print(f"W&B failed ({error!r}). {self._consequence}", file=sys.stderr)
 
-    def _send(self, call: Callable[[Any], object] | None) -> None:
+    def send(self, call: Callable[[Any], object] | None) -> None:
+        """Queue a call, which is given the W&B run."""
         if self._thread.is_alive():
             self._calls.put(call)
+
+    def finish(self, exit_code: int) -> None:
+        """End the W&B run, and wait a limited time for the queued calls to be sent."""
+        self.send(lambda remote: remote.finish(exit_code))
+        self.send(None)
+        if self._thread.is_alive():
+            self._thread.join(_FINISH_TIMEOUT)
+
+
+def log_summary(run: Run, values: Mapping[str, float]) -> None:
+    """Add values to the summary of a finished run in W&B."""
+    remote = _Remote(run, "The report is not affected")
+    remote.send(lambda theirs: theirs.summary.update(values))
+    remote.finish(0)
+
+
+class Tracker(_Remote):
+    """A tracker writes a training run's metrics to its history file and to W&B."""
+
+    def __init__(self, run: Run, resumed_at: int) -> None:
+        self._history = run.folder / HISTORY
+        # What came after the checkpoint is about to be done again.
+        kept = [row for row in read_history(run.folder) if row["step"] <= resumed_at]
+        write_text(self._history, "".join(json.dumps(row) + "\n" for row in kept))
+        self._tables: dict[str, tuple[list[Any], list[Any]]] = {}
+        super().__init__(run, f"Training goes on, with its metrics in {self._history}")
 
     def log(self, step: int, stage: str, values: dict[str, float]) -> None:
         """Append one step's metrics to the history file, and queue them for W&B with any waiting tables."""
@@ -121,7 +145,7 @@ class Tracker:
             shown = {name: wandb.Table(columns=columns, data=rows) for name, (columns, rows) in tables.items()}
             remote.log({f"{stage}/{name}": value for name, value in values.items()} | shown, step=step, commit=True)
 
-        self._send(call)
+        self.send(call)
 
     def log_table(self, name: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
         """Keep a table to send with the next metrics, since a row of its own would break the step axis."""
@@ -139,11 +163,4 @@ class Tracker:
             remote.log_artifact(artifact, aliases=["best"])
             remote.summary[f"{stage}/best_checkpoint"] = str(checkpoint)
 
-        self._send(call)
-
-    def finish(self, exit_code: int) -> None:
-        """End the W&B run, and wait a limited time for the queued calls to be sent."""
-        self._send(lambda remote: remote.finish(exit_code))
-        self._send(None)
-        if self._thread.is_alive():
-            self._thread.join(_FINISH_TIMEOUT)
+        self.send(call)

@@ -1,0 +1,80 @@
+"""Encode the cells of a log model's ids and features, and count those that it does not know."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from ..catalogue import Catalogue
+from ..features.kinds import encode_features, kind_of
+from ..io.cells import Cells
+from ..jagged import Jagged
+from ..requests import Values
+from ..schema import GAP, ITEM, USER, Feature, Schema, Scope
+from ..vocabulary import UNKNOWN
+from .ids import IdLookup
+
+Matches = dict[str, tuple[np.ndarray, np.ndarray]]
+"""By column, how many values each cell has, and how many of those the model knows."""
+
+
+class CellEncoder:
+    """A cell encoder gives ids and features the indices and numbers that `prepare` gave them."""
+
+    def __init__(self, schema: Schema, catalogue: Catalogue, tally: Counter[str]) -> None:
+        self.schema, self.tally, self._catalogue = schema, tally, catalogue
+        self.features: dict[Scope, list[Feature]] = {s: schema.of(s) for s in ("request", "event", "candidate")}
+        self.columns_of: dict[str, list[str]] = {
+            s: [f.column for f in of if f.column != GAP] for s, of in self.features.items()
+        }
+        """By scope, the columns that `prepare` was given as features."""
+        self.has_gaps = any(feature.column == GAP for feature in schema.features)
+
+    @cached_property
+    def items(self) -> IdLookup:
+        """Look item ids up."""
+        return IdLookup(self._catalogue.vocabulary(ITEM))
+
+    @cached_property
+    def users(self) -> IdLookup:
+        """Look user ids up."""
+        return IdLookup(self._catalogue.vocabulary(USER))
+
+    def encode(self, scope: Scope, cells: Callable[[str], Cells], gaps: np.ndarray | None = None) -> Values:
+        """Encode the features of one scope, and count their values."""
+        values, matches = self.matched(scope, cells, gaps)
+        self.count_values(scope, matches, slice(None))
+        return values
+
+    def matched(self, scope: Scope, cells: Callable[[str], Cells], gaps: np.ndarray | None) -> tuple[Values, Matches]:
+        """Encode the features of one scope, and say how many of each cell's values are known."""
+        features, columns = self.features[scope], {column: cells(column) for column in self.columns_of[scope]}
+        values = encode_features(
+            features, self._catalogue, lambda f: pa.array(gaps) if f.column == GAP else columns[f.column]
+        )
+        matches: Matches = {}
+        for feature in features:
+            kind, indices = kind_of(feature.kind), values[feature.key]
+            if not kind.has_vocabulary:
+                continue
+            assert isinstance(indices, Jagged)
+            column, known = columns[feature.column], indices.values != UNKNOWN
+            given = known = indices.keep(known).lengths if feature.multi else known
+            # Reading the cells again is needless if each is either known or null.
+            if feature.multi or np.count_nonzero(known) + column.null_count < len(column):
+                tokens, lengths = kind.tokens(feature, column)
+                filled = np.asarray(tokens.is_valid())
+                given = Jagged.from_lengths(filled, lengths).keep(filled).lengths
+            matches[feature.column] = given, known
+        return values, matches
+
+    def count_values(self, scope: Scope, matches: Matches, cells: np.ndarray | slice) -> None:
+        """Add the values of the chosen cells to the tally."""
+        for column, (given, known) in matches.items():
+            total, found = int(given[cells].sum()), int(known[cells].sum())
+            self.tally[f"unknown values of {column}"] += total - found
+            if scope != "request":
+                self.tally[f"{scope} values of {column}"] += total
+                self.tally[f"known {scope} values of {column}"] += found
