@@ -120,6 +120,22 @@ def test_an_event_that_is_in_the_state_and_the_log_counts_once(known, tmp_path, 
     np.testing.assert_allclose(new[:, of_items], whole[:, of_items], atol=1e-5)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_no_event_at_or_after_a_requests_time_counts_before_or_after_the_stored_state(
+    known, tmp_path, monkeypatch, seed
+):
+    data, events, _, shown = known
+    rng = np.random.default_rng(seed)
+    moment = [5500, 6000, 6001][seed] if seed < 3 else int(rng.choice(events["timestamp"]))
+    rows = shown[:300].set_column(2, "timestamp", pa.array([moment] * 300))
+    future, changed = np.asarray(events["timestamp"]) >= moment, events.to_pydict()
+    for column in ("item_id", "action", "dwell", "user_id"):
+        changed[column] = np.where(future, rng.permutation(changed[column]), changed[column])
+    expected = raw_statistics(data, tmp_path, events, rows, monkeypatch)
+    for log in (pa.table(changed), events.filter(~future)):
+        np.testing.assert_array_equal(raw_statistics(data, tmp_path, log, rows, monkeypatch), expected)
+
+
 def test_items_stop_ageing_when_the_log_falls_silent(known, tmp_path, monkeypatch):
     data, events, _, shown = known
     spec, last = data.schema.statistics, pc.max(events["timestamp"]).as_py()
