@@ -187,7 +187,8 @@ def test_every_page_is_run_and_its_links_lead_somewhere():
             assert path.exists(), target
             if anchor:
                 assert anchor in [
-                    title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", path.read_text(), re.M)
+                    re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
+                    for title in re.findall(r"^#+ (.*)", path.read_text(), re.M)
                 ]
 
 

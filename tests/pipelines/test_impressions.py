@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from helpers import assert_same_state, last_state, prepared, small
-from traffic import as_lists, prepared_traffic, traffic
+from priced_lists import as_lists, prepared_traffic, traffic
 
 from quorank.data.errors import QuorankError
 from quorank.data.jagged import Jagged

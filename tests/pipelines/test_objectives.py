@@ -110,7 +110,8 @@ def test_a_weight_counts_a_row_so_many_times(tmp_path, of_log):
     columns, truth = impressions(10_000)
     columns = {n: v for n, v in columns.items() if n not in ("like", "seconds")} | {"w": 1 + 2 * columns["click"]}
     options = {"candidate_features": ("kind",), "no_statistics": True} if of_log else {}
-    ranker = trained(tmp_path, columns, of_log, label="click", weight="w", **options).ranker
+    steady = {"base.running_mean": True, "base.table_learning_rate": 0.01, "base.max_epochs": 6}
+    ranker = trained(tmp_path, columns, of_log, steady, label="click", weight="w", **options).ranker
     rows, truth = later_rows(200)
     errors = ranker.score(rows) - 3 * truth["click"] / (1 + 2 * truth["click"])
     assert abs(np.bincount(rows["item_id"], errors) / np.bincount(rows["item_id"])).max() < 0.06

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
-from traffic import prepared_traffic, traffic
+from priced_lists import prepared_traffic, traffic
 
 from quorank.data.errors import QuorankError
 from quorank.data.features.statistics import HistoryStatistics

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 from interaction_helpers import assert_same_gradients, plain_weights, shaken_model, stored_requests
+from priced_lists import prepared_traffic, traffic
 from table_helpers import mixed, table_of, without
-from traffic import prepared_traffic, traffic
 
 from quorank.data.collate import IdDropout
 from quorank.data.requests import NUMBERS, PADDING
