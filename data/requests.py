@@ -16,6 +16,8 @@ PADDING = -1
 MAX_CANDIDATES = 100_000
 MAX_SOURCES = 32
 NUMBERS, STATISTICS = "numbers", "statistics"
+RANK_BOUND = 3**0.5
+"""Numbers and statistics are centred ranks, which lie within this bound."""
 TARGETS = FURTHER_LABELS, WEIGHT, POSITION = "labels", "weight", "position"
 """What only training knows of a candidate: the labels after the first, its weight and its position index."""
 

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..data.batch import Batch, Bucket, Lookup
+from ..data.requests import RANK_BOUND
 from ..data.schema import PREFIXES, USER, Scope
 from .embeddings.compose import Composer, pool
 from .ops.fused import take
 from .spec import ModelSpec
 
-_PIECES, _RANK_BOUND = 8, 3**0.5
-"""A number's centred rank lies within this bound, and its vector is linear in each of so many equal pieces."""
+_PIECES = 8
+"""A number's vector is linear in each of so many equal pieces of its rank."""
 
 
 class Candidates(NamedTuple):
@@ -70,7 +71,7 @@ class PiecewiseLinear(nn.Module):
 
     def __init__(self, numbers: int, dim: int, std: float = 0.05) -> None:
         super().__init__()
-        bounds = torch.linspace(-_RANK_BOUND, _RANK_BOUND, _PIECES + 1)
+        bounds = torch.linspace(-RANK_BOUND, RANK_BOUND, _PIECES + 1)
         self.low, self.high = nn.Buffer(bounds[:-1], persistent=False), nn.Buffer(bounds[1:], persistent=False)
         self.slopes = nn.Parameter(std * torch.randn(numbers, 1, dim).repeat(1, _PIECES, 1))
 

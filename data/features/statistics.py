@@ -14,11 +14,10 @@ from numba import njit
 from ..catalogue import Catalogue
 from ..hashing import combined
 from ..jagged import Jagged
-from ..requests import NUMBERS, STATISTICS, Values
+from ..requests import NUMBERS, RANK_BOUND, STATISTICS, Values
 from ..schema import ITEM, USER, Family, Schema, Scope, Statistics
 from .timeline import LAST, State, Timeline, Totals
 
-RANK_BOUND = 3**0.5
 _PRIOR_EVENTS = 4
 """A mean is drawn towards the training mean as by so many events."""
 

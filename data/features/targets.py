@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from ..errors import QuorankError
 from ..io.cells import NO, YES, Cells, category_text, numbers_of
 from ..requests import FURTHER_LABELS, POSITION, WEIGHT, Values
+from ..schema import Objective
 
 POSITIONS = 64
 """Index 0 is for a missing position. Those up to 31 have an index each, and later ones share."""
@@ -29,6 +30,11 @@ def label_moments(labels: np.ndarray, weights: np.ndarray) -> dict[str, float]:
     """Return the weighted `mean` and `std` of labels."""
     mean = float(np.average(labels, weights=weights))
     return {"mean": mean, "std": float(np.average((labels - mean) ** 2, weights=weights) ** 0.5)}
+
+
+def predicted_labels(scores: np.ndarray, objective: Objective) -> np.ndarray:
+    """Turn an objective's scores into probabilities if it is binary. Those of a numeric one are its predictions."""
+    return np.exp(-np.logaddexp(0, -scores)) if objective.loss == "binary" else scores
 
 
 def read_weights(cells: Cells, name: str) -> np.ndarray:

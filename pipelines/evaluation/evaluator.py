@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...data.batch import Batch
 from ...data.errors import TrainingFailed
+from ...data.features.targets import predicted_labels
 from ...data.schema import Objective, Schema
 from ...modules.metrics import Measured, Ranking, Rows
 from ...modules.objectives import labels_of
@@ -148,7 +149,7 @@ class RowMetrics:
         measured, firsts = {}, []
         for number, objective in enumerate(self._objectives):
             known, own = ~np.isnan(labels[:, number]), scores if scores.ndim == 1 else scores[:, number]
-            predictions = np.exp(-np.logaddexp(0, -own)) if objective.loss == "binary" else own
+            predictions = predicted_labels(own, objective)
             rows = Rows(own[known], predictions[known], labels[known, number])
             for position, (name, path) in enumerate(ROW_METRICS[objective.loss].items()):
                 if known.any() and (scores.ndim > 1 or name == "auc"):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...data.catalogue import Catalogue
 from ...data.errors import QuorankError
+from ...data.features.targets import predicted_labels
 from ...data.featurizer.event_log import EventLog
 from ...data.featurizer.featurizer import Featurizer
 from ...data.folders import first_changed
@@ -72,7 +73,7 @@ class ExportedModel:
         predictions = {}
         for objective, own in zip(self.featurizer.schema.objectives, scores.astype(np.float64).T, strict=True):
             if objective.loss != "listwise":
-                predictions[objective.label] = np.exp(-np.logaddexp(0, -own)) if objective.loss == "binary" else own
+                predictions[objective.label] = predicted_labels(own, objective)
         return predictions
 
     def _blended(self, scores: np.ndarray, blend: Blend | None) -> np.ndarray:
