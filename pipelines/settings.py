@@ -101,8 +101,8 @@ class TrainerSettings(Section):
     """auto is cuda where there is a GPU."""
     precision: Literal["32", "bf16"] = "32"
     """bf16 runs the dense layers in bfloat16. Tables and evaluation stay in float32."""
-    compile: bool = False
-    """Run the encoder, head and adapter through torch.compile, which takes a minute or more at each start."""
+    compile: Literal["auto"] | bool = False
+    """Run a step's dense part through torch.compile at fixed shapes, with CUDA graphs on a GPU. auto is on a GPU."""
     threads: PositiveInt | None = None
     """CPU threads of each rank. By default the ranks share the cores that they may use, within OMP_NUM_THREADS."""
     poll_steps: PositiveInt = 10
@@ -119,6 +119,10 @@ class TrainerSettings(Section):
         if name in ("16", "fp16"):
             raise ValueError("fused tables would be updated with float16's scaled gradients; use bf16")
         return name
+
+    def compiles(self, device_type: str) -> bool:
+        """Tell whether the dense part of a step is compiled on a kind of device, such as "cuda"."""
+        return device_type == "cuda" if self.compile == "auto" else self.compile
 
 
 class WandbSettings(Section):
