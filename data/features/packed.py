@@ -1,6 +1,7 @@
 """Encode the transformed features of a wide table, whose hashed values share one field."""
 
 from collections import Counter
+from collections.abc import Callable
 from functools import cache, cached_property
 from typing import Any
 
@@ -61,6 +62,11 @@ class PackedEncoder:
             given = name in table.column_names
             return read_labels(table[name], schema.objective) if given else np.full(len(table), np.nan)
 
+        return self.encode(column)
+
+    def encode(self, column: Callable[[str], Any]) -> Values:
+        """Encode rows whose columns are read already, as `read_values` and `read_labels` give them."""
+        schema = self._schema
         transformer = Transformer(schema, column, history=self.history)
         values: Values = {}
         matrices: dict[str, list[np.ndarray]] = {PACKED: [], NUMBERS: []}

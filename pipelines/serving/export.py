@@ -17,7 +17,7 @@ from ..runs.run import Run
 from .attributes import write_attributes
 from .exported_model import build_exported
 from .index_export import require_indexable, write_index
-from .manifest import WEIGHTS, ExportManifest
+from .manifest import WEIGHTS, ExportManifest, TrainedOn
 from .onnx_export import require_onnx, write_onnx
 
 
@@ -69,6 +69,7 @@ def export(run: str | Path, out: str | Path, onnx: bool = False, index: bool = F
             repeats=source.data.manifest.repeats,
             adapter_reorders=source.adapter_reorders,
             text_ids=source.data.manifest.text_ids,
+            trained_on=TrainedOn(data=source.data.folder, fingerprint=source.data.manifest.fingerprint),
             files=checksums(draft),
         ).write(draft)
         # The index and the graph load the tables again.

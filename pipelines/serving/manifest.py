@@ -41,6 +41,13 @@ class IndexReport(BaseModel):
     """The users' requests that this was measured on."""
 
 
+class TrainedOn(BaseModel):
+    """This says which prepared data a model learned from, so that `compare` can tell what it must not be judged on."""
+
+    data: Path
+    fingerprint: str
+
+
 class ExportManifest(Manifest):
     """This manifest describes an exported model and its files."""
 
@@ -58,6 +65,7 @@ class ExportManifest(Manifest):
     text_ids: bool = False
     """Whether the log's item ids were typed as text, so that `recommend` gives text even if all look like integers."""
     index: IndexReport | None = None
+    trained_on: TrainedOn | None = None
     files: dict[str, str]
     """Size and checksum of every file that ranking reads, so that an id map from another model is refused."""
 
