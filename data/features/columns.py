@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numba import njit
 
+from ..compiled import njit
 from ..errors import QuorankError
 from ..hashing import mix, numbered
 from ..io.cells import NO, YES, Cells, as_booleans, category_text, is_text, like, numbers_of, without_gaps
