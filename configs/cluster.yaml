@@ -1,7 +1,6 @@
 # A cluster profile for `quorank submit`. Any of its options may stand here, and flags override them.
 partition: gpu
 gpus-per-node: 8
-cpus-per-task: 4
 time: 4:00:00
 sbatch:
   - --exclusive

@@ -3,7 +3,7 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8
 #SBATCH --gres=gpu:8
-#SBATCH --cpus-per-task=2
+#SBATCH --cpus-per-task=4
 #SBATCH --time=4:00:00
 # On this signal the ranks save, and the job requeues itself and appends to its log.
 #SBATCH --signal=USR1@120

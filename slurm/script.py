@@ -43,7 +43,7 @@ def job_script(resources: Resources, arguments: Sequence[str], logs: Path) -> st
         raise QuorankError(f"SLURM cannot log to {logs}, because the path holds a backslash")
     gpus, resumable = resources.gpus_per_node, arguments[0] in ("train", "tune")
     warning = min(resources.warning_seconds, max(seconds_in(resources.time) // 2, 1) if resources.time else 65_535)
-    cpus = resources.cpus_per_task or (2 if gpus else None)
+    cpus = resources.for_loader(workers=1).cpus_per_task
     # sbatch keeps only the last --gres.
     gres = [":".join(filter(None, ["gpu", resources.gpu_type, str(gpus)]))] if gpus else []
     gres += [option.removeprefix("--gres=") for option in resources.sbatch if option.startswith("--gres=")]

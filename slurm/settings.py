@@ -10,6 +10,8 @@ from ..data.errors import QuorankError, suggestion
 from ..data.settings import Section, read_yaml
 
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
+_CPUS_BESIDE_THE_LOADER = 3
+"""A GPU task needs one for its own thread, one for NCCL's, which spins, and one to write checkpoints."""
 _RESERVED_OPTIONS = re.compile(
     r"--(nodes|ntasks|ntasks-per-node|ntasks-per-gpu|gpus|gpus-per-node|gpus-per-task|time|signal|output|open-mode|wrap)(=|$)"
     r"|--gres=.*gpu"
@@ -37,7 +39,7 @@ class Resources(Section):
     gpu_type: str | None = None
     """As the cluster names it, such as h100."""
     cpus_per_task: PositiveInt | None = None
-    """By default 2 for a GPU task, so that its loader has a core, and otherwise the cluster's default."""
+    """By default data.workers plus 3 for a GPU task, and otherwise the cluster's default."""
     mem: str | None = None
     """Host memory of each node, such as 128G."""
     time: str | None = None
@@ -89,6 +91,11 @@ class Resources(Section):
     def tasks_per_node(self) -> int:
         """Return the number of tasks on each node: one for each GPU, or one on a CPU node."""
         return max(self.gpus_per_node, 1)
+
+    def for_loader(self, workers: int) -> "Resources":
+        """Give a GPU task the CPUs that it needs with so many loader threads, unless their number was given."""
+        cpus = self.cpus_per_task or (_CPUS_BESIDE_THE_LOADER + workers if self.gpus_per_node else None)
+        return self.model_copy(update={"cpus_per_task": cpus})
 
     def for_adapter(self) -> "Resources | None":
         """Return the resources of stage 2 if it is a job of its own, and otherwise None."""

@@ -22,7 +22,10 @@ from ..tuning.study import plan_study
 from .parser import options_of, parse, training_settings
 
 _OTHER_LOGS = Path("quorank-jobs")
-_COMMANDS = ("train", "tune", "prepare", "features", "evaluate", "rank", "recommend", "similar", "vectors", "selftest")
+_COMMANDS = (
+    "train", "tune", "prepare", "features", "evaluate", "compare", "export", "rank", "recommend", "similar", "vectors",
+    "selftest",
+)  # fmt: skip
 
 
 def submit(arguments: Sequence[str], resources: Resources | None = None, dry_run: bool = False) -> list[Job]:
@@ -62,7 +65,13 @@ def submit(arguments: Sequence[str], resources: Resources | None = None, dry_run
         run = Run.open(command.run)
         run.best_checkpoint()
         run.data.check_files()
-        logs = run.folder / SLURM_FOLDER
+        logs, resources = run.folder / SLURM_FOLDER, resources.for_loader(run.settings.data.workers)
+    elif command.command == "export":
+        require_unused(command.out)
+        Run.open(command.run).best_checkpoint()
+        resources = resources.model_copy(update={"nodes": 1, "gpus_per_node": 0})
+    elif command.command == "compare":
+        resources = resources.model_copy(update={"nodes": 1, "gpus_per_node": min(resources.gpus_per_node, 1)})
     elif command.command == "rank" and not ExportManifest.read(command.model).spec.schema.has_history:
         # Encoding a table's rows takes longer than scoring them, and every rank would do it.
         resources = resources.model_copy(update={"nodes": 1, "gpus_per_node": min(resources.gpus_per_node, 1)})
@@ -87,6 +96,7 @@ def _submit_study(command: Namespace, arguments: list[str], resources: Resources
             f"{command.out} is on a file system mounted with {option}, where workers on different nodes cannot see "
             "each other's locks; choose an --out on another one, or give --workers 1"
         )
+    resources = resources.for_loader(settings.data.workers)
     array = resources.model_copy(update={"sbatch": (f"--array=0-{(command.workers or 1) - 1}", *resources.sbatch)})
     return submit_chain([(array, [*arguments, "--workers", "1"])], command.out.resolve() / SLURM_FOLDER, dry_run)
 
@@ -109,7 +119,7 @@ def _submit_training(command: Namespace, arguments: list[str], resources: Resour
             raise QuorankError(
                 f"trainer.accelerator is {accelerator}, but a job asks for {used.gpus_per_node} GPUs a node"
             )
-    jobs = submit_chain(steps, logs, dry_run)
+    jobs = submit_chain([(used.for_loader(run.settings.data.workers), own) for used, own in steps], logs, dry_run)
     for job in jobs:
         if job.id:
             record_job(logs, job.id)
