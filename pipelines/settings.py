@@ -27,11 +27,13 @@ class StageSettings(Section):
     """These settings say how one stage trains."""
 
     batch_size: Literal["auto"] | PositiveInt = "auto"
-    """Requests in a step, over all ranks. auto grows with the data, never with the ranks."""
+    """Requests in a step, over all ranks. auto grows with the data, and up to eightfold with the ranks."""
     learning_rate: Literal["auto"] | PositiveFloat = "auto"
-    """Of AdamW, for the dense layers. auto is 0.003 for the adapter, and for the base up to 0.006, by batch size."""
+    """Of AdamW, for the dense layers. auto follows the kind of data and the batch."""
     table_learning_rate: Literal["auto"] | PositiveFloat = "auto"
-    """Of row-wise Adagrad, for the tables. auto is 0.05 and up to 0.1 in the same way."""
+    """Of row-wise Adagrad, for the tables. auto follows them too."""
+    warmup_steps: Literal["auto"] | NonNegativeInt = "auto"
+    """Steps in which the rates rise from 0. auto has some only where a large batch has raised the auto rate."""
     weight_decay: float = Field(default=0.0, ge=0)
     """Of AdamW, for the dense layers."""
     max_epochs: NonNegativeInt = 100
@@ -101,7 +103,7 @@ class TrainerSettings(Section):
     """auto is cuda where there is a GPU."""
     precision: Literal["32", "bf16"] = "32"
     """bf16 runs the dense layers in bfloat16. Tables and evaluation stay in float32."""
-    compile: Literal["auto"] | bool = False
+    compile: Literal["auto"] | bool = "auto"
     """Run a step's dense part through torch.compile at fixed shapes, with CUDA graphs on a GPU. auto is on a GPU."""
     threads: PositiveInt | None = None
     """CPU threads of each rank. By default the ranks share the cores that they may use, within OMP_NUM_THREADS."""

@@ -15,7 +15,7 @@ from ..slurm.signals import Interrupted, deferring_signals
 from .runs.planning import plan_run
 from .runs.progress import Progress, damage, list_checkpoints
 from .runs.run import SLURM_FOLDER, Run
-from .runtime.launch import check_devices, launch, on_first_process
+from .runtime.launch import check_devices, count_ranks, launch, on_first_process
 from .runtime.lock import locked
 from .settings import Settings, Stage, TrainerSettings, Watch
 
@@ -59,6 +59,7 @@ def train(
                 run.write_metrics(progress)
             print(f"{out} is already finished{f' with its {stage} stage' if stage else ''}", file=sys.stderr)
         elif writable:
+            run.settle_paces(stages, count_ranks(devices, run.settings.trainer))
             _set_up(run)
         else:
             raise QuorankError(f"{out} is in a read-only place, so it cannot be trained there; choose another --out")

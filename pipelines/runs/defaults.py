@@ -11,12 +11,10 @@ from ...data.errors import QuorankError
 from ...data.schema import ITEM, Schema
 from ...modules.registry import SPARSE_INTERACTIONS
 from ...modules.spec import interaction_of
-from ..settings import Settings, settings_from, values_of
+from ..settings import Settings, Stage, settings_from, values_of
 
 _DEFAULTS = values_of(Settings())
 _TABLE_DEFAULTS = {
-    "base.learning_rate": 3e-3,
-    "base.table_learning_rate": 0.075,
     "embedding.threshold": 100_000,
     "embedding.damping": 1.0,
     "data.hide_rare": 0.0,
@@ -26,27 +24,24 @@ _TRAFFIC_DEFAULTS = {
     "model.interaction": "attention",
     "model.dim": 32,
     "data.hide_rare": 300.0,
-    "base.learning_rate": 2e-3,
-    "base.table_learning_rate": 0.01,
     "base.running_mean": True,
-    "adapter.learning_rate": 2e-3,
-    "adapter.table_learning_rate": 0.01,
     "adapter.running_mean": True,
 }
 _CATALOGUE_DEFAULTS = {
     "data.shared_negatives": 1024,
     "model.dim": 128,
-    "base.table_learning_rate": 0.1,
     "base.weight_decay": 0.1,
     "base.min_gain": 5e-4,
     "adapter.patches": "generated",
-    "adapter.learning_rate": 6e-3,
     "adapter.running_mean": True,
     "adapter.min_gain": 1e-3,
     "adapter.patience": 2,
     "base.table_mean": True,
     "base.running_mean": True,
 }
+_TABLE_RATES = {"base": {"learning_rate": 3e-3, "table_learning_rate": 0.075}, "adapter": {}}
+_TRAFFIC_RATES = {"learning_rate": 2e-3, "table_learning_rate": 0.01}
+_CATALOGUE_RATES = {"base": {"table_learning_rate": 0.1}, "adapter": {"learning_rate": 6e-3}}
 _SPARSE = 14
 """Events an item, at and below which a log gets the most restraint."""
 _MOST_ITEMS_IN_FULL = 20_000_000
@@ -98,6 +93,19 @@ def catalogue_defaults(items: int, events: int, given: Mapping[str, Any]) -> dic
     # The members of an ensemble are several tables, which one set of codes cannot stand for.
     ensemble = "snapshots" in (given.get("base.average"), given.get("adapter.average"))
     return defaults | ({} if ensemble or items > _MOST_ITEMS_IN_FULL else {"embedding.order": "learned"})
+
+
+def usual_rates(data: Dataset, settings: Settings, stage: Stage) -> Mapping[str, float]:
+    """Return the learning rates that this kind of data has of its own, at the usual batch.
+
+    They are not filled into the settings, where `auto` must still tell them from the user's, which never scale.
+    """
+    if not data.schema.has_history:
+        return _TABLE_RATES[stage]
+    if not data.manifest.logged:
+        return _CATALOGUE_RATES[stage] if settings.data.shared_negatives else {}
+    on_traffic = settings.base.train_on != "events" and data.schema.statistics is not None
+    return _TRAFFIC_RATES if on_traffic and settings.model.interaction == "attention" else {}
 
 
 def with_defaults(data: Dataset, given: Settings, items: int | None = None) -> Settings:

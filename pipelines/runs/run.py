@@ -1,7 +1,7 @@
 """A run folder: what is in it. Imports no torch."""
 
 import json
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +23,7 @@ from ..settings import Settings, Stage, flatten, settings_from
 from .fields import assign_fields
 from .migrations import migrate_run, migrate_settings
 from .moving import find_moved
+from .pace import Pace, choose_pace, fixed_pace, split_of, stores_requests
 from .progress import (
     CATALOGUE_NDCG,
     Progress,
@@ -39,7 +40,6 @@ SLURM_FOLDER = "slurm"
 STUDY_FILE, STUDY_RUN, STUDY_OUTCOME = "study.json", "run", "outcome.json"
 CONFIG = "config.yaml"
 _CONFIG_HEADING = "# A copy of the settings, to read or to give to --config. Editing it does not change the run.\n"
-_MOST_CANDIDATES_A_STEP = 1 << 21
 
 
 class Replay(BaseModel):
@@ -54,7 +54,7 @@ class RunManifest(Manifest):
 
     FILE = "run.json"
     DESCRIBES = "a run (make one with `quorank train`)"
-    VERSION = 3
+    VERSION = 4
 
     id: str
     data: Path
@@ -74,12 +74,15 @@ class RunManifest(Manifest):
     origin_ids: dict[str, str] = Field(default_factory=dict)
     """The ids of the runs `init` and `refit`, since other runs may come to lie at their paths."""
     settings: dict[str, Any] | None = None
+    paces: dict[Stage, Pace] = Field(default_factory=dict)
+    scales: bool = True
+    """Whether `auto` follows the ranks and the batch. In an older run, and in a refit of one, it does not."""
     files: dict[str, str] | None = None
     """Size and checksum of every file that `Run._write_fixed_files` wrote."""
 
     @classmethod
     def migrated(cls, content: dict[str, Any], folder: Path) -> dict[str, Any]:
-        return migrate_run(content)
+        return (migrate_run(content) if content["format_version"] < 3 else content) | {"scales": False}
 
 
 def run_folder(path: str | Path) -> Path:
@@ -242,33 +245,40 @@ class Run:
 
     def split_of(self, stage: Stage) -> Split:
         """Name the split that a stage trains on."""
-        on_events = stage == "base" and self.settings.base.train_on == "events"
-        return "logged" if self.data.manifest.logged and not on_events else "train"
+        return split_of(self.data, self.settings, stage)
 
     def stores_requests(self, stage: Stage) -> bool:
         """Tell whether a stage trains on stored requests, and not on events among sampled negatives."""
-        return self.split_of(stage) == "logged" or not self.data.schema.has_history
+        return stores_requests(self.data, self.settings, stage)
+
+    def pace(self, stage: Stage) -> Pace:
+        """Return a stage's batch, learning rates and warm-up. Until they are settled, they are those of one rank."""
+        if not self.manifest.scales:
+            return fixed_pace(self.data, self.settings, stage)
+        return self.manifest.paces.get(stage) or choose_pace(self.data, self.settings, stage)
+
+    def settle_paces(self, stages: Sequence[Stage], ranks: int) -> None:
+        """Resolve the pace of those of `stages` that have not begun, for `write` to store.
+
+        A stage keeps the ranks that it was first planned for, and a refit takes those of the run that it repeats.
+        """
+        manifest, begun = self.manifest, self.progress().stages
+        planned = dict(manifest.paces)
+        if manifest.refit and not begun:
+            repeated = self.origin("refit").manifest
+            manifest.scales, planned = repeated.scales, dict(repeated.paces)
+        for stage in stages if manifest.scales else ():
+            if stage not in begun:
+                own_ranks = planned[stage].ranks if stage in planned else 1 if manifest.refit else ranks
+                manifest.paces[stage] = choose_pace(self.data, self.settings, stage, own_ranks)
 
     def batch_size(self, stage: Stage) -> int:
-        """Resolve the number of requests in a step of a stage, over all ranks."""
-        if (size := self.settings.of(stage).batch_size) != "auto":
-            return size
-        stored = self.stores_requests(stage)
-        per_user = None if stored else self.settings.targets_per_user(stage)
-        targets = int(self.data.sizes(self.split_of(stage)).sampled(per_user).sum())
-        width = self.data.manifest.most_candidates if stored else self.settings.data.negatives
-        if not self.data.schema.has_history:
-            # Its steps are so cheap that their fixed cost counts.
-            size = max(32, min(targets // 40, 1024), min(targets // 1024, 65_536))
-            return max(min(size, _MOST_CANDIDATES_A_STEP // (16 * width)), 1)
-        # Enough steps an epoch for a small log to learn, and batches that fill many GPUs for a large one.
-        return min(max(32, min(targets // 128, 2048), min(targets // 4096, 65_536)), _MOST_CANDIDATES_A_STEP // width)
+        """Return the number of requests in a step of a stage, over all ranks."""
+        return self.pace(stage).batch_size
 
     def learning_rates(self, stage: Stage) -> tuple[float, float]:
-        """Resolve the rates of the dense layers and of the tables. A small batch is noisy, and wants small steps."""
-        scale = math.sqrt(min(self.batch_size(stage), 2048) / 512) if stage == "base" else 1
-        dense, tables = self.settings.of(stage).learning_rate, self.settings.of(stage).table_learning_rate
-        return 3e-3 * scale if dense == "auto" else dense, 0.05 * scale if tables == "auto" else tables
+        """Return the rates of the dense layers and of the tables."""
+        return self.pace(stage).learning_rate, self.pace(stage).table_learning_rate
 
     def progress(self) -> Progress:
         """Read its progress from the latest checkpoint."""

@@ -31,6 +31,17 @@ def check_devices(devices: int | None) -> Place | None:
     return external_place(devices)
 
 
+def count_ranks(devices: int | None, trainer: TrainerSettings) -> int:
+    """Count the ranks of the whole job: a launcher's, or `devices`, or one for each GPU, or one."""
+    if place := check_devices(devices):
+        return place.ranks
+    if devices or trainer.accelerator == "cpu":
+        return devices or 1
+    import torch
+
+    return max(torch.cuda.device_count(), 1)
+
+
 def on_first_process(work: Callable[[], T], trainer: TrainerSettings) -> T:
     """Call `work` in the first of a launcher's processes, and give its result or its failure to all of them.
 
@@ -52,13 +63,9 @@ def launch(function: str, arguments: tuple[Any, ...], devices: int | None, train
     place = check_devices(devices)
     if place is not None:
         return call_as(place, function, arguments, trainer)
-    if devices is None:
-        import torch
-
-        devices = max(torch.cuda.device_count(), 1) if trainer.accelerator != "cpu" else 1
-    if devices == 1:
+    if (ranks := count_ranks(devices, trainer)) == 1:
         return call_as(Place(), function, arguments, trainer)
-    return _spawn(devices, function, arguments, trainer)
+    return _spawn(ranks, function, arguments, trainer)
 
 
 def call_as(place: Place, function: str, arguments: tuple[Any, ...], trainer: TrainerSettings) -> Any:

@@ -81,7 +81,7 @@ class _Schedule:
             self._begin(stage)
         if stage == "adapter":
             add_adapter(model, run)
-        if run.settings.trainer.compile:
+        if run.settings.trainer.compiles(world.device.type):
             model.compile_dense()
         progress, settings = self.progress.stages[stage], run.settings.of(stage)
         module = StageModule(model, stage, run, progress, world)

@@ -176,8 +176,7 @@ def resolved(run: Run) -> dict[str, Any]:
     """Return the run's settings, with numbers for those that were left to it."""
     values = values_of(run.settings)
     for stage in run.settings.stages:
-        names = (f"{stage}.{name}" for name in ("learning_rate", "table_learning_rate", "batch_size"))
-        values |= dict(zip(names, (*run.learning_rates(stage), run.batch_size(stage)), strict=True))
+        values |= {f"{stage}.{name}": value for name, value in run.pace(stage) if name != "ranks"}
     if values["table.l2"] == "auto":
         values["table.l2"] = run.data.schema.l2
     return values

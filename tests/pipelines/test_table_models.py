@@ -112,6 +112,7 @@ def test_the_adapter_learns_from_a_rows_group(tmp_path, interaction):
 def test_two_sharded_ranks_equal_one_with_averaged_weights(tmp_path):
     data = table_of(tmp_path, without(mixed(), "request", "amount"))
     shared = {"table.dropout": 0, "base.average": "weights", "embedding.threshold": 5, "checkpoint.keep": 9}
+    shared |= {"base.batch_size": 32}
     one = train(data.folder, tmp_path / "one", settings(shared), 1)
     two = train(data.folder, tmp_path / "two", settings(shared | {"embedding.placement": "sharded"}), 2)
     assert two["base"]["validation"] == pytest.approx(one["base"]["validation"], abs=1e-4)

@@ -149,7 +149,7 @@ def test_a_task_of_an_array_does_not_wait_for_the_final_training(table, tmp_path
 
 @pytest.mark.parametrize(("default", "wins"), [(0.06, False), (1e-6, True)])
 def test_a_lead_within_chance_leaves_the_defaults(table, tmp_path, monkeypatch, default, wins):
-    monkeypatch.setitem(defaults._TABLE_DEFAULTS, "base.table_learning_rate", default)
+    monkeypatch.setitem(defaults._TABLE_RATES["base"], "table_learning_rate", default)
     fixed = BRIEF | {"table.model": "linear", "table.l2": 3, "embedding.damping": 1, "base.learning_rate": 0.001}
     (space := tmp_path / "space.yaml").write_text("base.table_learning_rate: [0.05, 0.075, 0.1]")
     outcome, tried = study(
