@@ -35,6 +35,7 @@ PAGES = [
     "docs/recommend.md",
     "docs/storage.md",
     "docs/new-items.md",
+    "docs/compare.md",
     "docs/tables.md",
     "docs/tuning.md",
     "docs/architecture.md",

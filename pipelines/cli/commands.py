@@ -21,6 +21,9 @@ from .parser import options_of, training_settings
 if TYPE_CHECKING:
     from ...data.featurizer.item_filter import ItemFilter
 
+_CONDITION_FAILED = 3
+"""The exit status of a comparison that worked, and whose answer is no."""
+
 
 def demo(command: Namespace) -> None:
     """Run the whole pipeline on a synthetic log, and print the results."""
@@ -107,6 +110,37 @@ def evaluate(command: Namespace) -> None:
     if is_first_process() and not command.json:
         page = report_path(command.run, command.report)
         print(f"The full report: {page}" if page else "The run is read-only; for the full report, give --report FILE.")
+
+
+def compare(command: Namespace) -> int:
+    """Compare two models, print the result, and return the exit status that the conditions decide."""
+    from ..compare import compare, page_path
+
+    if not is_first_process():
+        return 0
+    result = compare(
+        command.old,
+        command.new,
+        command.data,
+        command.requests,
+        split=command.split,
+        by=command.by,
+        require=command.require,
+        report=command.report,
+        options=options_of(RequestFormat, command),
+        device=command.device,
+        allow_code=command.allow_code,
+        show=(lambda result: print(result.model_dump_json(indent=1))) if command.json else display.comparison,
+    )
+    if not command.json:
+        page = page_path(command.new, command.report)
+        print(f"The full report: {page}" if page else "NEW is read-only; for the full report, give --report FILE.")
+    for line in result.notes if command.json else ():
+        print(f"quorank: {line}", file=sys.stderr)
+    for verdict in result.conditions:
+        if not verdict.holds:
+            print(f"quorank: {verdict}", file=sys.stderr)
+    return 0 if result.passed else _CONDITION_FAILED
 
 
 def export(command: Namespace) -> None:

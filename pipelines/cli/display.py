@@ -16,6 +16,7 @@ from ..evaluation.results import GAIN, NO_HISTORY, Evaluation, Scores, later_tra
 if TYPE_CHECKING:
     from ...data.dataset import Report
     from ...data.schema import Schema
+    from ..comparison.results import Comparison
     from ..runs.capacity import Plan
     from ..runs.status import Status
     from ..tuning.outcome import Outcome
@@ -135,6 +136,17 @@ def _scores(result: Scores) -> None:
     if gains := result.systems.get(GAIN):
         metric, gain = next(iter(gains.items()))
         print(f"The adapter's gain in {title_of(metric)}: {gain} (95%, paired)")
+
+
+def comparison(result: Comparison) -> None:
+    """Print both models' metrics with their differences, the first by slice, and the conditions."""
+    from ..comparison.summary import summary_tables
+
+    print(f"{result.requests:,} requests ({result.on}). Differences are new minus old, with paired 95% intervals.")
+    for header, *rows in summary_tables(result).values():
+        print()
+        _table(header, rows)
+    print("", *result.notes, *result.conditions, sep="\n")
 
 
 def study(result: Outcome, folder: Path) -> None:

@@ -71,6 +71,10 @@ def _add_loading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--text-model", metavar="NAME", help="With --items: where the text model is, if not where it was for prepare."
     )
+    _add_allow_code(parser)
+
+
+def _add_allow_code(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--allow-code",
         action="store_true",
@@ -154,6 +158,29 @@ def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argum
     evaluate.add_argument("--report", type=Path, metavar="FILE.html", help="By default RUN/report.html.")
     evaluate.add_argument("--json", action="store_true", help="Print every figure as JSON.")
     _add_options(evaluate, RequestFormat)
+
+    compare = command(
+        "compare", "Judge a new run or export against an old one, on the same requests.", old=Path, new=Path
+    )
+    source = compare.add_mutually_exclusive_group(required=True)
+    source.add_argument("--data", type=Path, metavar="DATA", help="Prepared data, usually that of NEW.")
+    source.add_argument("--requests", metavar="FILE", help="Labelled requests, as `evaluate` takes them.")
+    compare.add_argument("--split", choices=("validation", "test"), default="test", help="Of --data. [test]")
+    compare.add_argument("--by", metavar="COLUMN", help="Also slice by this column of --requests.")
+    compare.add_argument(
+        "--require",
+        action="append",
+        default=[],
+        metavar="CONDITION",
+        help="Such as 'gauc.low >= -0.002'. If one fails, the exit status is 3. May be repeated.",
+    )
+    compare.add_argument(
+        "--report", type=Path, metavar="FILE.html", help="By default RUN/comparison.html, or MODEL-comparison.html."
+    )
+    compare.add_argument("--json", action="store_true", help="Print every figure as JSON.")
+    compare.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="Where both models score. [cpu]")
+    _add_allow_code(compare)
+    _add_options(compare, RequestFormat)
 
     export = command("export", "Write a run's best model as a self-contained folder.", "MODEL", run=Path)
     export.add_argument("--onnx", action="store_true", help="Also write it as MODEL/model.onnx.")

@@ -13,10 +13,11 @@ from ..runtime.world import World
 from ..serving.retrieval import REORDERED, exact_search, top_items, with_candidates
 from ..serving.scorer import Scorer
 from ..serving.search import ExactSearch
-from .evaluator import ALL, Means
+from .evaluator import ALL, Means, merged
 from .results import Scores
 
 METRICS = ("ndcg@10", "hr@10", "ndcg@100", "hr@100")
+EVALUATED_PAIRS = 1 << 35
 _LEAST_REQUESTS = 2048
 System = Callable[[Requests, Jagged | None], np.ndarray]
 """Gives each request's best `REORDERED` items, but for its excluded ones."""
@@ -51,15 +52,25 @@ def list_metrics(hits: np.ndarray, positives: np.ndarray) -> np.ndarray:
     return np.stack(columns, 1)
 
 
-def _positives(requests: Requests) -> np.ndarray:
+def positives_of(requests: Requests) -> np.ndarray:
+    """Count each request's positives."""
     return np.count_nonzero((requests.labels > 0) & (requests.candidates != PADDING), 1)
+
+
+def offered_by(system: System, requests: Requests, keep_seen: bool) -> np.ndarray:
+    """Return the [T, K] items that a system offers."""
+    assert requests.user_events is not None
+    return system(requests, None if keep_seen else requests.user_events.seen)
+
+
+def metrics_of(items: np.ndarray, requests: Requests) -> np.ndarray:
+    """Return [T, METRICS] for lists of [T, K] items."""
+    return list_metrics(with_candidates(requests, items).labels, positives_of(requests))
 
 
 def judged(system: System, requests: Requests, keep_seen: bool) -> np.ndarray:
     """Return [T, METRICS] for the lists that a system offers."""
-    assert requests.user_events is not None
-    items = system(requests, None if keep_seen else requests.user_events.seen)
-    return list_metrics(with_candidates(requests, items).labels, _positives(requests))
+    return metrics_of(offered_by(system, requests, keep_seen), requests)
 
 
 def measure_catalogue(
@@ -69,8 +80,5 @@ def measure_catalogue(
     means = Means(METRICS)
     for requests in stream:
         measured = {name: judged(system, requests, keep_seen) for name, system in systems.items()}
-        means.add(measured, np.minimum(_positives(requests), 1.0), {})
-    first, *others = world.gather(means)
-    for other in others:
-        first.merge(other)
-    return first.compute().get(ALL)
+        means.add(measured, np.minimum(positives_of(requests), 1.0), {})
+    return merged(means, world).compute().get(ALL)

@@ -64,6 +64,11 @@ def report_path(run: str | Path, report: str | Path | None) -> Path | None:
     """Say where the report goes, which is nowhere for a read-only run unless `report` is given."""
     if not report:
         return None if is_read_only(folder := run_folder(run)) else folder / "report.html"
+    return checked_page(report)
+
+
+def checked_page(report: str | Path) -> Path:
+    """Refuse a path to which a page must not or cannot be written."""
     if (page := Path(report)).suffix != ".html":
         raise QuorankError(f"--report {page} must be an .html file")
     if is_read_only(page.parent):

@@ -3,7 +3,7 @@
 import pkgutil
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
@@ -12,23 +12,52 @@ from torch import Tensor
 from ...data.batch import Batch
 from ...data.errors import TrainingFailed
 from ...data.features.targets import predicted_labels
-from ...data.requests import WEIGHT
+from ...data.requests import FURTHER_LABELS, PADDING, WEIGHT, Requests
 from ...data.schema import Objective, Schema
 from ...modules.metrics import Measured, Ranking, Rows
-from ...modules.objectives import labels_of
 from ...modules.registry import REQUEST_METRICS, ROW_METRICS
 from ..runtime.world import World
 from .results import ADAPTED, BASE, GAIN, MEAN, Z95, Estimate, Scores
 
+M = TypeVar("M", "Means", "Evaluator")
 Slice = tuple[str, str]
 """A kind of slice, and one of its labels."""
 ALL: Slice = ("", "all")
+Pairs = Mapping[str, tuple[str, str]]
+"""By the name of a paired difference, the system that it is of and an earlier one that is subtracted."""
+ADAPTERS_GAIN: Pairs = {GAIN: (ADAPTED, BASE)}
+
+
+class Labels(NamedTuple):
+    """This holds all that the evaluator reads of a `Batch`, for scores that were made without one."""
+
+    labels: Tensor
+    mask: Tensor
+    targets: dict[str, Tensor] | None
+
+    @classmethod
+    def of(cls, requests: Requests) -> "Labels":
+        """Take the labels and weights of requests."""
+        mask, values = torch.from_numpy(requests.candidates != PADDING), requests.features.get("candidate", {})
+        targets = {key: padded(values[key], mask) for key in (FURTHER_LABELS, WEIGHT) if key in values}
+        return cls(torch.from_numpy(requests.labels), mask, targets)
+
+
+def padded(rows: np.ndarray, mask: Tensor) -> Tensor:
+    """Lay the [candidates, columns] of all requests out as [T, C, columns]."""
+    values = torch.from_numpy(rows)
+    return values.new_zeros(*mask.shape, rows.shape[1]).masked_scatter_(mask[..., None], values)
+
+
+def _completed(pairs: Pairs, system: str, known: Mapping[str, object]) -> list[tuple[str, str]]:
+    """List the differences that a system completes, each with the system to subtract."""
+    return [(name, other) for name, (own, other) in pairs.items() if own == system and other in known]
 
 
 class Metrics(Protocol):
     """This is a family of metrics, which gathers batches on each rank."""
 
-    def update(self, scores: Mapping[str, Tensor], batch: Batch, slices: Mapping[str, np.ndarray]) -> None:
+    def update(self, scores: Mapping[str, Tensor], batch: Batch | Labels, slices: Mapping[str, np.ndarray]) -> None:
         """Add a batch. `slices` gives each request's label in each kind of slice.
 
         `scores` has each model's [T, C, objectives], and the [T, C] by which each baseline orders the candidates.
@@ -44,7 +73,7 @@ class Metrics(Protocol):
         ...
 
 
-def _weights(batch: Batch) -> Tensor:
+def _weights(batch: Batch | Labels) -> Tensor:
     """Return each candidate's weight, as [T, C]."""
     weights = (batch.targets or {}).get(WEIGHT)
     return batch.mask.double() if weights is None else weights[..., 0].double() * batch.mask
@@ -62,8 +91,8 @@ class Means:
     Only counts, sums and sums of squares are kept, so memory does not grow with the requests.
     """
 
-    def __init__(self, metrics: Sequence[str]) -> None:
-        self._metrics, self._systems = metrics, list[str]()
+    def __init__(self, metrics: Sequence[str], pairs: Pairs = ADAPTERS_GAIN) -> None:
+        self._metrics, self._pairs, self._systems = metrics, pairs, list[str]()
         self._moments: dict[Slice, np.ndarray] = {}
 
     def add(self, measured: Mapping[str, np.ndarray], weights: np.ndarray, slices: Mapping[str, np.ndarray]) -> None:
@@ -71,8 +100,8 @@ class Means:
         by_system, usable = {}, weights > 0
         for system, own in measured.items():
             by_system[system] = own[usable]
-            if system == ADAPTED and BASE in by_system:
-                by_system[GAIN] = by_system[ADAPTED] - by_system[BASE]
+            for name, other in _completed(self._pairs, system, by_system):
+                by_system[name] = by_system[system] - by_system[other]
         self._systems, values = list(by_system), np.stack(list(by_system.values()), 1)
         parts = {ALL: np.ones(len(values), bool)} if len(values) else {}
         for kind, labels in slices.items():
@@ -106,10 +135,10 @@ class Means:
 class RequestMeans(Means):
     """These metrics judge the order within each request. As in training, it has the mean weight of its positives."""
 
-    def __init__(self) -> None:
-        super().__init__(list(REQUEST_METRICS))
+    def __init__(self, pairs: Pairs = ADAPTERS_GAIN) -> None:
+        super().__init__(list(REQUEST_METRICS), pairs)
 
-    def update(self, scores: Mapping[str, Tensor], batch: Batch, slices: Mapping[str, np.ndarray]) -> None:
+    def update(self, scores: Mapping[str, Tensor], batch: Batch | Labels, slices: Mapping[str, np.ndarray]) -> None:
         metrics, by_system = list(map(pkgutil.resolve_name, REQUEST_METRICS.values())), {}
         positive = (batch.labels > 0) & batch.mask
         weights = (_weights(batch) * positive).sum(1) / positive.sum(1).clamp(min=1)
@@ -127,14 +156,16 @@ class RowMetrics:
     mean of each objective's first.
     """
 
-    def __init__(self, objectives: Sequence[Objective]) -> None:
-        self._objectives, self._systems = objectives, list[str]()
+    def __init__(self, objectives: Sequence[Objective], pairs: Pairs = ADAPTERS_GAIN) -> None:
+        self._objectives, self._pairs, self._systems = objectives, pairs, list[str]()
         self._parts: list[list[np.ndarray]] = []
         self._slices: dict[str, list[np.ndarray]] = {}
 
-    def update(self, scores: Mapping[str, Tensor], batch: Batch, slices: Mapping[str, np.ndarray]) -> None:
+    def update(self, scores: Mapping[str, Tensor], batch: Batch | Labels, slices: Mapping[str, np.ndarray]) -> None:
         self._systems = list(scores)
-        labels = torch.stack([labels_of(batch, number).double() for number in range(len(self._objectives))], 2)
+        labels = batch.labels[..., None].double()
+        if further := len(self._objectives) - 1:
+            labels = torch.cat([labels, (batch.targets or {})[FURTHER_LABELS][..., :further].double()], 2)
         flat = [tensor[batch.mask].double() for tensor in (labels, _weights(batch), *scores.values())]
         self._parts.append([tensor.cpu().numpy() for tensor in (batch.mask.sum(1), *flat)])
         for kind, own in slices.items():
@@ -162,9 +193,9 @@ class RowMetrics:
         measured: dict[str, dict[str, Measured]] = {}
         for system, own in zip(self._systems, scores, strict=True):
             measured[system] = self._measure(own, labels, weights)
-            if system == ADAPTED and BASE in measured:
-                pairs = zip(measured[ADAPTED].items(), measured[BASE].values(), strict=True)
-                measured[GAIN] = {name: Measured(a.value - b.value, a.errors - b.errors) for (name, a), b in pairs}
+            for pair, other in _completed(self._pairs, system, measured):
+                both = zip(measured[system].items(), measured[other].values(), strict=True)
+                measured[pair] = {name: Measured(a.value - b.value, a.errors - b.errors) for (name, a), b in both}
         count = int(np.count_nonzero(np.bincount(request)))
 
         def estimate(value: float, errors: np.ndarray) -> Estimate:
@@ -198,24 +229,32 @@ class RowMetrics:
         return {MEAN: Measured(float(np.mean(values)), np.mean(errors, 0))} | measured
 
 
+def merged(own: M, world: World) -> M:
+    """Merge what every rank has gathered. All ranks must call it."""
+    first, *others = world.gather(own)
+    for other in others:
+        first.merge(other)
+    return first
+
+
 class Evaluator:
     """An evaluator gathers the metrics that suit a schema.
 
-    A system named `adapted` after one named `base` adds their `gain`.
+    It adds the differences of `pairs` of systems. By default that is the `gain` of `adapted` over `base`.
     """
 
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, pairs: Pairs = ADAPTERS_GAIN) -> None:
         objective = schema.objective
         self._families: list[Metrics] = []
         if schema.has_rivals and (objective.loss != "numeric" or objective.listwise):
-            self._families.append(RequestMeans())
+            self._families.append(RequestMeans(pairs))
         if objective.loss in ROW_METRICS:
             # With several objectives, their mean leads.
-            self._families.insert(0 if schema.objectives[1:] else 1, RowMetrics(schema.objectives))
+            self._families.insert(0 if schema.objectives[1:] else 1, RowMetrics(schema.objectives, pairs))
         self.counts = Counter[str]()
 
     def update(
-        self, scores: Mapping[str, Tensor], batch: Batch, slices: Mapping[str, np.ndarray] | None = None
+        self, scores: Mapping[str, Tensor], batch: Batch | Labels, slices: Mapping[str, np.ndarray] | None = None
     ) -> None:
         """Add a batch, as `Metrics.update` does."""
         self.counts["requests"] += len(batch.mask)
@@ -223,13 +262,15 @@ class Evaluator:
         for family in self._families:
             family.update(scores, batch, slices or {})
 
-    def compute(self, world: World) -> dict[Slice, Scores]:
-        """Merge all ranks' evaluators into this one, and return the metrics by slice. Every rank must call it."""
-        first, *others = world.gather(self)
-        for other in others:
-            first.counts += other.counts
-            for family, theirs in zip(first._families, other._families, strict=True):
-                family.merge(theirs)
+    def merge(self, other: Self) -> None:
+        """Add what another rank has gathered."""
+        self.counts += other.counts
+        for family, theirs in zip(self._families, other._families, strict=True):
+            family.merge(theirs)
+
+    def compute(self, world: World | None = None) -> dict[Slice, Scores]:
+        """Return the metrics by slice, over all ranks of a `world`. Every rank must then call it."""
+        first = self if world is None else merged(self, world)
         self.counts = first.counts
         if self.counts["not finite"]:
             raise TrainingFailed("the model gives scores that are NaN or infinite; lower the learning rates")

@@ -14,12 +14,11 @@ from ...data.dataset import Split
 from ...data.errors import QuorankError
 from ...data.featurizer.featurizer import Featurizer
 from ...data.featurizer.request_file import RequestFile
-from ...data.io.cells import SOURCE, category_text
 from ...data.io.listing import shown
 from ...data.loading.pools import Pools
 from ...data.loading.sampler import Sampler, Strategy
 from ...data.loading.similarity import neighbours
-from ...data.requests import MAX_SOURCES, Requests
+from ...data.requests import Requests
 from ...data.schema import ITEM
 from ...data.settings import MAX_HISTORY, RequestFormat
 from ..runs.building import best_models
@@ -27,13 +26,13 @@ from ..runs.progress import CATALOGUE_NDCG
 from ..runs.run import Run
 from ..runtime.world import World
 from ..serving.scorer import Scorer, requests_per_batch
-from .baselines import BAND_FLOORS, baseline_scores, slices_of
-from .catalogue import affordable_requests, measure_catalogue, model_system, popularity_system
+from .baselines import baseline_scores, by_kind, slices_of
+from .catalogue import EVALUATED_PAIRS, affordable_requests, measure_catalogue, model_system, popularity_system
 from .evaluator import ALL, Evaluator, Slice
+from .files import labelled_parts
 from .held_out import batched, held_out, scorer_of
 from .results import ADAPTED, BASE, NO_HISTORY, POPULARITY, Evaluation, Scores, TableSize
 
-_EVALUATED_PAIRS = 1 << 35
 _UNSEEN = {"popularity": Strategy.POPULARITY, "uniform": Strategy.UNIFORM, "item-to-item": Strategy.ITEM_TO_ITEM}
 
 
@@ -53,10 +52,6 @@ def evaluate_on_ranks(
         wanted = "request with both a positive and a negative" if spec.schema.has_history else "labelled row"
         raise QuorankError(f"there is no {wanted}{' and a weight above 0' if spec.schema.weight else ''} in {on}")
 
-    slices: dict[str, dict[str, Scores]] = {kind: {} for kind, _ in results if kind != ALL[0]}
-    for kind, label in sorted(results.keys() - {ALL}, key=lambda key: (BAND_FLOORS.get(key[1], 0), key[1])):
-        slices[kind][label] = results[kind, label]
-
     samplers = {}
     # A sampled negative has none of the features that only a logged candidate has.
     for name, strategy in {} if file or spec.schema.needs_logged_requests else _UNSEEN.items():
@@ -70,7 +65,7 @@ def evaluate_on_ranks(
     skipped = seen - results[ALL].requests + featurizer.tally["left out"]
     later = run.data.manifest.report.later_training_share if split == "test" and not file else None
     catalogue = _on_catalogue(run, world, scorers, split, file, options) if spec.retrieves else None
-    parts = {"slices": slices, "samplers": samplers, "catalogue": catalogue, "table_sizes": _table_sizes(run)}
+    parts = {"slices": by_kind(results), "samplers": samplers, "catalogue": catalogue, "table_sizes": _table_sizes(run)}
     return Evaluation(**dict(results[ALL]), **parts, on=on, skipped=skipped, later_training_share=later)
 
 
@@ -94,7 +89,7 @@ def _on_catalogue(
         featurizer = Featurizer(run.spec.schema, run.data.catalogue, MAX_HISTORY, run.spec.needs_user)
         requests = _from_file(run, world, featurizer, file, options)
     else:
-        requests = held_out(run, world, split, affordable_requests(run.data, _EVALUATED_PAIRS))
+        requests = held_out(run, world, split, affordable_requests(run.data, EVALUATED_PAIRS))
     systems = {name: model_system(scorer, name == ADAPTED) for name, scorer in scorers.items()}
     systems = {POPULARITY: popularity_system(run.data)} | systems
     return measure_catalogue(systems, requests, run.data.manifest.repeats, world)
@@ -109,26 +104,11 @@ def _from_file(
     run: Run, world: World, featurizer: Featurizer, location: str | Path, options: RequestFormat
 ) -> Iterator[Requests]:
     """Every rank featurises the whole file and takes its share of each batch, so that all take as many steps."""
-    file, sources = RequestFile(location, featurizer.schema, options), set[str]()
+    file = RequestFile(location, featurizer.schema, options)
     file.open_for(featurizer, labelled=True)
-    for table in filter(len, file):
-        requests, rows = (
-            featurizer.rows(table, labelled=True) if file.as_rows else (featurizer.lists(table, True), None)
-        )
-        names = np.full(len(requests), "all")
-        if SOURCE in table.column_names and featurizer.schema.has_history:
-            cells = table[SOURCE] if rows is None else table[SOURCE].take(rows[requests.candidates.offsets[:-1]])
-            names = np.array(category_text(cells, "column 'source'").fill_null("none").to_pylist(), str)
-            sources.update(names)
-        if len(sources) > MAX_SOURCES:
-            raise QuorankError(
-                f"{shown(location)}: column 'source' has over {MAX_SOURCES} values to slice by; rename it"
-            )
-        requests = replace(requests, source=names)
+    for requests, _ in labelled_parts(file, featurizer):
         for chosen in requests.batches(partial(requests_per_batch, run.spec, world.device), world.rank, world.ranks):
             yield requests.take(chosen, run.spec.max_history, run.spec.retrieves)[0]
-        featurizer.tally["left out"] += int(np.count_nonzero(requests.candidates.lengths == 0))
-    featurizer.require_known(featurizer.tally, shown(location))
 
 
 def _measure(
@@ -139,7 +119,9 @@ def _measure(
     for requests, batch in batched(run, next(iter(scorers.values())), stream):
         baselines = baseline_scores(run.data, requests, as_logged)
         scores = {name: torch.from_numpy(own).to(world.device) for name, own in baselines.items()}
-        evaluator.update(scores | _with_controls(scorers, batch), batch, slices_of(run.data, requests))
+        evaluator.update(
+            scores | _with_controls(scorers, batch), batch, slices_of(run.data.schema, run.data.catalogue, requests)
+        )
     return evaluator.compute(world), evaluator.counts["requests"]
 
 

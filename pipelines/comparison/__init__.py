@@ -1,0 +1,1 @@
+"""Judge two models on the same requests."""
