@@ -1,10 +1,9 @@
 """Sharded checkpoints: written by all ranks in the background, checksummed, and published by a rename."""
 
 import pickle
-import shutil
 import time
 import warnings
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,17 +13,17 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from ...data.errors import DamagedError, QuorankError, TrainingFailed
-from ...data.folders import checksum, sync
 from ...modules.embeddings.tables import held_rows
 from ..runtime.world import World
+from .checkpoint_writer import Parts, Planner, Writer
 from .migrations import migrate_weight_name
 from .progress import RETRAIN, CheckpointManifest, Progress, damage, list_checkpoints, remove_unfinished
+from .staging import Staging
 
 # TorchRec hands out sharded tensors, so this notice is not ours or our users' to act on.
 warnings.filterwarnings("ignore", "Please use DTensor instead")
 
 State = dict[str, Tensor]
-_SIDECAR = ".crc"
 _METADATA_CLASSES = {
     "torch.distributed.checkpoint.metadata": {
         "BytesStorageMetadata", "ChunkStorageMetadata", "Metadata", "MetadataIndex", "StorageMeta",
@@ -38,7 +37,8 @@ _METADATA_CLASSES = {
 
 def all_finite(state: State) -> bool:
     """Tell whether all the values that this rank holds are finite."""
-    return all(bool(torch.isfinite(part.sum())) for tensor in state.values() for _, part in held_rows(tensor))
+    sums = [part.detach().sum().float() for tensor in state.values() for _, part in held_rows(tensor)]
+    return bool(torch.stack(sums).isfinite().all())
 
 
 class _MetadataUnpickler(pickle.Unpickler):
@@ -62,56 +62,6 @@ class _Reader(dcp.FileSystemReader):
         for name, tensor in self._resized.items():
             metadata.state_dict_metadata[name].size = tensor.size()
         return metadata
-
-
-class _Writer(dcp.FileSystemWriter):
-    def __init__(self, target: Path, progress: Progress, keep: int, run: str | None) -> None:
-        self._draft = target.with_name(f".{target.name}.tmp")
-        super().__init__(self._draft)
-        self._target, self._progress, self._keep, self._run = target, progress, keep, run
-
-    def storage_meta(self) -> None:
-        """It would only record the draft's path."""
-
-    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
-        """Every rank would look for files that rank 0 has yet to make, and NFS would remember them as missing."""
-        return plan
-
-    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
-        """Runs on rank 0, before any rank writes."""
-        self._draft.mkdir(parents=True, exist_ok=True)
-        return super().prepare_global_plan(plans)
-
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
-        written = super().write_data(plan, planner)
-        for name in {result.storage_data.relative_path for result in written.wait()}:
-            (self._draft / (name + _SIDECAR)).write_text(checksum(self._draft / name))
-        return written
-
-    def finish(self, metadata: dcp.Metadata, results: Any) -> None:
-        """Runs on rank 0, once every rank has written without error."""
-        super().finish(metadata, results)
-        files = {".metadata": checksum(self._draft / ".metadata")}
-        for name in sorted({result.storage_data.relative_path for rank in results for result in rank}):
-            files[name] = (self._draft / (name + _SIDECAR)).read_text()
-            (self._draft / (name + _SIDECAR)).unlink()
-        CheckpointManifest(progress=self._progress, files=files, run=self._run).write(self._draft)
-        sync(self._draft)
-        self._draft.rename(self._target)
-        sync(self._target.parent)
-        _prune(self._target.parent, self._keep)
-
-
-def _prune(folder: Path, keep: int) -> None:
-    names = list_checkpoints(folder)
-    needed = set(names[-keep:])
-    for name in names[-keep:]:
-        try:
-            needed.update(CheckpointManifest.read(folder / name).progress.needed_checkpoints())
-        except QuorankError:
-            continue
-    for name in set(names) - needed:
-        shutil.rmtree((folder / name).rename(folder / f".{name}.old.tmp"), ignore_errors=True)
 
 
 def _cause(error: dcp.CheckpointException) -> str:
@@ -169,7 +119,8 @@ class Checkpoints:
         self._folder, self._world, self._keep, self._run = folder, world, keep, run
         # The background thread's collectives must not interleave with training's.
         self._group: Any = dist.new_group(backend="gloo", timeout=world.timeout)
-        self._pending: Future[Any] | None = None
+        self._pending: Future[None] | None = None
+        self._staging = Staging(world.device)
 
     def resumable(self) -> tuple[Path | None, Progress]:
         """Find the newest checkpoint that is intact, along with the bests it names. Later ones are set aside."""
@@ -191,8 +142,22 @@ class Checkpoints:
     def save(self, name: str, state: State, progress: Progress) -> None:
         """Copy the state to host memory, then write it while training goes on."""
         self.wait()
-        writer = _Writer(self._folder / name, progress.model_copy(deep=True), self._keep, self._run)
-        self._pending = cast(Future[Any], dcp.async_save(state, storage_writer=writer, process_group=self._group))
+        writer = Writer(self._folder / name, progress.model_copy(deep=True), self._keep, self._run)
+        parts = {(name, first): part for name, tensor in state.items() for first, part in held_rows(tensor)}
+        # When no step is left there is nothing to overlap with, so a CPU's own memory is written at once.
+        ended = [stage.ended for stage in progress.stages.values()]
+        in_place = self._world.device.type == "cpu" and bool(ended) and all(ended)
+        if not in_place:
+            parts = dict(zip(parts, self._staging.start(list(parts.values())), strict=True))
+        background = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._pending = background.submit(self._write, state, parts, writer)
+        background.shutdown(wait=False)
+        if in_place:
+            self.wait()
+
+    def _write(self, state: State, parts: Parts, writer: Writer) -> None:
+        self._staging.wait()
+        dcp.save(state, storage_writer=writer, planner=Planner(parts), process_group=self._group)
 
     def raise_if_failed(self) -> None:
         """Raise the error of a background write that has failed, without waiting for one that is still running."""

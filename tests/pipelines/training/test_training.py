@@ -77,7 +77,7 @@ def test_a_stopped_run_resumes_bit_for_bit(data, straight, tmp_path, monkeypatch
     assert len({row["learning_rate"] for row in curve(straight)}) > 3
 
 
-@pytest.mark.parametrize("during", ["training.callbacks.supervisor.validate", "runs.checkpoints.checksum"])
+@pytest.mark.parametrize("during", ["training.callbacks.supervisor.validate", "runs.checkpoint_writer.checksum"])
 def test_a_signal_during_a_validation_or_a_save_leaves_one_whole_checkpoint(
     data, straight, tmp_path, monkeypatch, during
 ):
