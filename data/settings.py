@@ -106,6 +106,8 @@ class RequestFormat(TextFormat):
 
     log: str | None = None
     """Events in the columns given to `prepare`. A request's history is its user's strictly earlier ones."""
+    posted: str | None = None
+    """The folder of the events that were posted to `serve`, which count as part of --log. By default LOG.posted."""
     group: str | None = None
     """The column that tells the requests of a file of impressions apart. By default the one given to `prepare`."""
     time_format: str | None = None

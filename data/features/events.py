@@ -43,8 +43,17 @@ def value_keys(feature: Feature, cells: Cells) -> np.ndarray:
 
 def duplicate_events(pairs: np.ndarray, times: np.ndarray, features: Iterable[tuple[Feature, Cells]]) -> np.ndarray:
     """Mark each event that has the time, the features and the 64-bit key of user and item of an earlier one."""
-    columns = [pairs, times.view(np.uint64), *(value_keys(feature, cells) for feature, cells in features)]
-    numbers = numbered(reduce(combined, columns))[0]
+    return copies(event_marks(pairs, features), times)
+
+
+def event_marks(pairs: np.ndarray, features: Iterable[tuple[Feature, Cells]]) -> np.ndarray:
+    """Hash all that tells events of one time apart: the 64-bit key of user and item, and the features."""
+    return reduce(combined, [value_keys(feature, cells) for feature, cells in features], pairs)
+
+
+def copies(marks: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Find the events that have the mark and the time of an earlier one."""
+    numbers = numbered(combined(marks, times.view(np.uint64)))[0]
     return np.diff(np.maximum.accumulate(numbers), prepend=-1) == 0
 
 

@@ -3,11 +3,11 @@
 History statistics and a wide table's temporal features are both read from these.
 """
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
+from ..compiled import njit
 from ..hashing import Integer, slot_of
 
 LAST = np.inf
@@ -16,13 +16,22 @@ _TOGETHER = 512
 
 
 def usual_times(times: np.ndarray) -> np.ndarray:
-    """Return ascending times without their strays: the few at either end that a long silence parts from the rest."""
+    """Return ascending times without their strays: the few at either end that a long silence parts from the rest.
+
+    It only searches them, so a server can ask after every event.
+    """
     outer = 1 + len(times) // 100
     if len(times) < 20 or times[outer] == times[-1 - outer]:
         return times
-    gaps, span = np.diff(times), times[-1 - outer] - times[outer]
-    silences = np.flatnonzero(gaps > max(4 * gaps[outer:-outer].max(), span / 20)) + 1
-    return times[silences[silences <= outer].max(initial=0) : silences[silences > outer].min(initial=len(times))]
+    start, last = outer, len(times) - 1 - outer
+    # Only a gap of over an eightieth of the span can matter, and one of these points then falls into it.
+    after = times.searchsorted(np.linspace(times[start], times[last], 83)[1:-1]).clip(start + 1, last)
+    silence = max(4 * (times[after] - times[after - 1]).max(), (times[last] - times[start]) / 20)
+    while (reached := times.searchsorted(times[start] - silence)) < start:
+        start = reached
+    while (reached := times.searchsorted(times[last] + silence, "right") - 1) > last:
+        last = reached
+    return times[start : last + 1]
 
 
 class Totals(NamedTuple):
@@ -54,20 +63,24 @@ class Timeline(NamedTuple):
 
     @classmethod
     def build(
-        cls, keys: np.ndarray, times: np.ndarray, amounts: np.ndarray, totals: Totals, start: State | None = None
-    ) -> Self:
-        """Add up events, whose times must ascend within each 64-bit key. The totals have the type of `amounts`."""
+        cls,
+        keys: np.ndarray,
+        times: np.ndarray,
+        amounts: np.ndarray,
+        totals: Totals,
+        start: State | None = None,
+        rows: np.ndarray | None = None,
+    ) -> "Timeline":
+        """Add up events, whose times must ascend within each 64-bit key. The totals have the type of `amounts`.
+
+        Each event has the next row of `amounts`, unless `rows` says which.
+        """
         earlier = np.zeros((0, len(totals.rates)), amounts.dtype)
+        rows = np.arange(len(keys)) if rows is None else rows
         if start is not None:
-            keys, times, earlier = (
-                np.concatenate([start.keys, keys]),
-                np.concatenate([start.times, times]),
-                start.totals,
-            )
-        slots, distinct, offsets, order = _group(keys)
-        return cls(
-            slots, distinct, *_accumulate(offsets, order, times, np.array(earlier), amounts, *totals), totals.rates
-        )
+            keys, times = np.concatenate([start.keys, keys]), np.concatenate([start.times, times])
+            earlier = np.array(start.totals)
+        return build_timeline(keys, times, earlier, amounts, rows, *totals)
 
     def state(self) -> State:
         """Return where every key stands at the end."""
@@ -79,7 +92,7 @@ class Timeline(NamedTuple):
 
         Return their totals decayed to that moment, how many distinct times they have, and the latest one or -inf.
         """
-        return _read(self, keys, moments)
+        return read_timeline(self, keys, moments)
 
 
 @njit(inline="always", cache=True)
@@ -94,7 +107,7 @@ def _slot(slots: np.ndarray, keys: np.ndarray, key: Integer) -> np.int64:
 @njit(nogil=True, cache=True)
 def _group(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Number the keys, and order the events by key with a stable counting sort."""
-    slots, distinct = np.full(1024, -1, np.int32), np.empty(len(keys), np.uint64)
+    slots, distinct = np.full(min(4 * len(keys) + 1, 1024), -1, np.int32), np.empty(len(keys), np.uint64)
     numbers, count = np.empty(len(keys), np.int32), 0
     for event in range(len(keys)):
         # The table grows with the distinct keys, so that few of them stay in the cache.
@@ -119,22 +132,23 @@ def _group(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.nda
 
 
 @njit(nogil=True, cache=True)
-def _accumulate(
-    offsets: np.ndarray,
-    order: np.ndarray,
+def build_timeline(
+    keys: np.ndarray,
     times: np.ndarray,
     earlier: np.ndarray,
     amounts: np.ndarray,
+    amount_rows: np.ndarray,
     columns: np.ndarray,
     rates: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The first events stand for the `earlier` totals, and the others have `amounts`."""
+) -> Timeline:
+    """Do what `Timeline.build` says. The first events stand for the `earlier` totals, and the others have `amounts`."""
+    slots, distinct, offsets, order = _group(keys)
     row_offsets, row_times = np.zeros(len(offsets), np.int64), times[order]
     # Gathered in a loop of its own, the waits for memory overlap.
     added = np.zeros((len(order), amounts.shape[1]), amounts.dtype)
     for at, event in enumerate(order):
         for column in range(amounts.shape[1] if event >= len(earlier) else 0):
-            added[at, column] = amounts[event - len(earlier), column]
+            added[at, column] = amounts[amount_rows[event - len(earlier)], column]
     totals, running, rows = np.empty((len(order), len(rates)), amounts.dtype), np.empty(len(rates)), 0
     for key in range(len(offsets) - 1):
         running[:] = 0
@@ -149,7 +163,7 @@ def _accumulate(
                 running[total] += earlier[event, total] if event < len(earlier) else added[at, columns[total]]
                 totals[rows - 1, total] = running[total]
         row_offsets[key + 1] = rows
-    return row_offsets, row_times[:rows], totals[:rows]
+    return Timeline(slots, distinct, row_offsets, row_times[:rows], totals[:rows], rates)
 
 
 @njit(inline="always", cache=True)
@@ -163,7 +177,9 @@ def _decay(totals: np.ndarray, rates: np.ndarray, elapsed: float, of_last: float
 
 
 @njit(nogil=True, cache=True)
-def _read(timeline: Timeline, keys: np.ndarray, moments: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def read_timeline(
+    timeline: Timeline, keys: np.ndarray, moments: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each loop takes one step for many queries, so that their waits for memory overlap."""
     slots, known, offsets, times, totals, rates = timeline
     result = np.zeros((len(keys), totals.shape[1]), totals.dtype)
@@ -184,6 +200,20 @@ def _read(timeline: Timeline, keys: np.ndarray, moments: np.ndarray) -> tuple[np
             if visits[query]:
                 _decay(result[query], rates, moments[query] - latest[query], 1.0)
     return result, visits, latest
+
+
+@njit(nogil=True, cache=True)
+def visits_before(timeline: Timeline, keys: np.ndarray, owners: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    """Count the distinct times of `keys[owners]` that are strictly before their moments."""
+    first, sizes = np.zeros(len(owners), np.int64), np.zeros(len(owners), np.int64)
+    for query, owner in enumerate(owners):
+        number = timeline.slots[_slot(timeline.slots, timeline.keys, keys[owner])]
+        if number >= 0 and moments[query] > -np.inf:
+            first[query], sizes[query] = (
+                timeline.offsets[number],
+                timeline.offsets[number + 1] - timeline.offsets[number],
+            )
+    return _search(timeline.times, first, sizes, moments) - first
 
 
 @njit(nogil=True, cache=True)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -12,16 +12,17 @@ import pyarrow as pa
 
 from ..errors import QuorankError
 from ..features.columns import MISSING, id_keys
-from ..features.events import cell_keys, duplicate_events, exact_times
+from ..features.events import cell_keys, copies, event_marks, exact_times
 from ..hashing import combined
 from ..io.cells import Cells, category_text
 from ..io.filters import RowFilter
+from ..io.posted import posted_files, posted_folder
 from ..io.source import Source
 from ..io.times import parse_times, same_units
 from ..jagged import Jagged
 from ..moments import canonical_order, tied_events
 from ..schema import GAP, ITEM, TEXT_OPTIONS, USER, Feature, LogFormat, Schema
-from ..settings import TextFormat
+from ..settings import RequestFormat, TextFormat
 
 ENOUGH_TO_JUDGE = 50
 """So many ids, none of them known, are a mistake and not chance."""
@@ -79,6 +80,93 @@ def _find(keys: np.ndarray, known: np.ndarray) -> np.ndarray:
     return at
 
 
+def moments_tied(users: np.ndarray, times: np.ndarray, finer: np.ndarray, known: LogFormat) -> np.ndarray:
+    """Mark each event that is simultaneous with the one before it."""
+    return tied_events(users, times) & tied_events(users, finer) & known.simultaneous
+
+
+@dataclass(frozen=True)
+class LogColumns:
+    """This says which columns of a log's files are read, and for what."""
+
+    schema: Schema
+    features: list[Feature]
+    context: list[Feature]
+    """These only tell an event from a copy of another."""
+    row_filter: RowFilter
+    every: list[str]
+    """All that the files have."""
+
+    @classmethod
+    def of(cls, source: Source, schema: Schema) -> Self:
+        """Find a model's columns in a log."""
+        assert schema.log is not None
+        for field in source.schema([schema.feature(USER).column, schema.feature(ITEM).column]):
+            if pa.types.is_nested(field.type):
+                raise QuorankError(
+                    f"{source.location}: column {field.name!r} has type {field.type}; ids must be integers or text"
+                )
+        features = [feature for feature in schema.of("event") if feature.column != GAP]
+        context = [f for f in schema.of("request") if f.column in schema.log.context]
+        context = [f for f in (*context, schema.log.action) if f and source.has(f.column)]
+        return cls(schema, features, context, RowFilter(schema.log.where, source), source.columns)
+
+    @property
+    def names(self) -> list[str]:
+        """Name those that are read."""
+        ids = self.schema.feature(USER).column, self.schema.feature(ITEM).column, str(self.schema.time)
+        return list(
+            dict.fromkeys([*ids, *(f.column for f in (*self.features, *self.context)), *self.row_filter.columns])
+        )
+
+    def read(self, source: Source, users: np.ndarray | None, known: LogFormat) -> tuple["EventLog", int]:
+        """Read a source, and also count the events of the `users` whose sorted keys are given."""
+        schema, user, time = self.schema, self.schema.feature(USER), str(self.schema.time)
+        parts, other_times, room, found = [], [], _OTHER_TIMES, 0
+        for batch in source.batches(self.names):
+            batch = self.row_filter(batch, Counter())
+            kept = np.ones(len(batch), bool)
+            if users is not None:
+                kept = _find(id_keys(batch[user.column], user), users) < len(users)
+            found += int(kept.sum())
+            if users is not None and schema.statistics is None:
+                if room > 0:
+                    other_times.append(batch[time].filter(pa.array(~kept)))
+                    room -= len(other_times[-1])
+                batch = batch.filter(pa.array(kept))
+            parts.append(batch)
+        table = pa.Table.from_batches(parts, source.schema(self.names))
+        judged = pa.chunked_array([*table[time].chunks, *other_times], table[time].type)
+        times, known = read_times(judged, f"{source.location}: column {time!r}", known)
+        return self.arranged(table, times[: len(table)], known), found
+
+    def arranged(self, table: pa.Table, times: Cells, known: LogFormat) -> "EventLog":
+        """Put events that have passed the filter in order, and drop their copies. `times` are as they were read."""
+        user, item, cells = self.schema.feature(USER), self.schema.feature(ITEM), table[str(self.schema.time)]
+        users, items = id_keys(table[user.column], user), id_keys(table[item.column], item)
+        rows = np.flatnonzero((users != MISSING) & (items != MISSING) & np.asarray(times.is_valid()))
+        ticks = np.asarray(times.fill_null(0))
+        finer = np.zeros(len(ticks), np.int16)
+        if pa.types.is_timestamp(cells.type) and cells.type.unit == "ns":
+            finer[:] = exact_times(cells, ticks) - 1000 * ticks
+        rows = rows[np.lexsort((finer[rows], ticks[rows], users[rows]))]
+        events = table.select(list(dict.fromkeys([item.column, *(feature.column for feature in self.features)])))
+        tied = moments_tied(users[rows], ticks[rows], finer[rows], known)
+        rows = rows[canonical_order(tied, lambda members: self.order_keys(events.take(rows[members])))]
+        telling = ((feature, table[feature.column].take(rows)) for feature in (*self.features, *self.context))
+        marks = event_marks(combined(users[rows], items[rows]), telling)
+        distinct = ~copies(marks, ticks[rows])
+        rows = rows[distinct]
+        keys, lengths = np.unique(users[rows], return_counts=True)
+        by_user = Jagged.from_lengths(ticks[rows], np.append(lengths, 0))
+        return EventLog(keys, by_user, finer[rows], marks[distinct], events.take(rows), known, self)
+
+    def order_keys(self, events: pa.Table) -> list[np.ndarray]:
+        """Hash the cells by which simultaneous events are put in order."""
+        item = self.schema.feature(ITEM)
+        return [id_keys(events[item.column], item), *(cell_keys(events[f.column], f.column) for f in self.features)]
+
+
 @dataclass(frozen=True)
 class EventLog:
     """An event log holds events by user and time, filtered and freed of duplicates as `prepare` did it."""
@@ -87,80 +175,54 @@ class EventLog:
     """The sorted 64-bit keys of their ids, so that a user whom training never saw has a history too."""
     times: Jagged
     """A row for each user, and then an empty one for all others."""
+    finer: np.ndarray
+    """Each event's nanoseconds past its time."""
+    marks: np.ndarray
+    """A hash of all that tells an event from the others of its time."""
     events: pa.Table
     """The columns of the item and of the event features, in the order of `times`."""
     format: LogFormat
-    tied: np.ndarray
-    """Whether each event is simultaneous with the one before it."""
+    columns: LogColumns
+    posted: "EventLog | None" = None
+    """The events that a server has stored for this log."""
 
     @classmethod
     def read(
         cls, location: str | Path, schema: Schema, text: TextFormat | None = None, users: np.ndarray | None = None
-    ) -> Self:
-        """Read a log into memory. With the sorted keys of some `users`, only their events are kept.
+    ) -> "EventLog":
+        """Read a log and its posted events into memory. With the sorted keys of some `users`, only theirs are kept.
 
         History statistics need every user's events, so a model that has them keeps all.
         """
         if schema.log is None:
             raise QuorankError("--log is for a model with a history, and this one is of a wide table; leave it out")
-        user, item, time = schema.feature(USER).column, schema.feature(ITEM).column, str(schema.time)
-        features = [feature for feature in schema.of("event") if feature.column != GAP]
-        columns = [feature.column for feature in features]
+        wanted = [schema.feature(USER).column, schema.feature(ITEM).column, str(schema.time)]
         given = (text or TextFormat()).model_copy(
             update={"missing": (*schema.missing, *(text.missing if text else ()))}
         )
-        source = open_like_prepared(location, [user, item, time], schema.log, given)
-        for field in source.schema([user, item]):
-            if pa.types.is_nested(field.type):
-                raise QuorankError(
-                    f"{source.location}: column {field.name!r} has type {field.type}; ids must be integers or text"
-                )
-        row_filter = RowFilter(schema.log.where, source)
-        context = [f for f in schema.of("request") if f.column in schema.log.context]
-        context = [f for f in (*context, schema.log.action) if f and source.has(f.column)]
-        names, parts = [user, item, time, *columns, *(f.column for f in context), *row_filter.columns], []
-        other_times, room, found = [], _OTHER_TIMES, 0
-        for batch in source.batches(names):
-            batch = row_filter(batch, Counter())
-            kept = np.ones(len(batch), bool)
-            if users is not None:
-                kept = _find(id_keys(batch[user], schema.feature(USER)), users) < len(users)
-            found += int(kept.sum())
-            if users is not None and schema.statistics is None:
-                if room > 0:
-                    other_times.append(batch[time].filter(pa.array(~kept)))
-                    room -= len(other_times[-1])
-                batch = batch.filter(pa.array(kept))
-            parts.append(batch)
-        table = pa.Table.from_batches(parts, source.schema(names))
+        source = open_like_prepared(location, wanted, schema.log, given)
+        columns = LogColumns.of(source, schema)
+        log, found = columns.read(source, users, schema.log)
+        if posted_files(folder := posted_folder(location, text.posted if isinstance(text, RequestFormat) else None)):
+            posted, more = columns.read(
+                Source(str(folder), wanted, TextFormat(missing=given.missing)), users, log.format
+            )
+            log, found = replace(log, posted=posted), found + more
         if not found and (users is None or len(users) >= ENOUGH_TO_JUDGE):
             raise QuorankError(
                 f"{source.location} has no event of the requests' users; are their ids spelled the same?"
             )
+        return log
 
-        judged = pa.chunked_array([*table[time].chunks, *other_times], table[time].type)
-        times, log_format = read_times(judged, f"{source.location}: column {time!r}", schema.log)
-        times = times[: len(table)]
-        user_keys, item_keys = id_keys(table[user], schema.feature(USER)), id_keys(table[item], schema.feature(ITEM))
-        rows = np.flatnonzero((user_keys != MISSING) & (item_keys != MISSING) & np.asarray(times.is_valid()))
-        times = np.asarray(times.fill_null(0))
-        exact = exact_times(table[time], times)
-        rows = rows[np.lexsort((exact[rows], user_keys[rows]))]
-        if schema.log.simultaneous:
+    @property
+    def tied(self) -> np.ndarray:
+        """Mark each event that is simultaneous with the one before it."""
+        return moments_tied(self.times.row_of_value, self.times.values, self.finer, self.format)
 
-            def keys_at(indices: np.ndarray) -> list[np.ndarray]:
-                chosen = rows[indices]
-                return [item_keys[chosen], *(cell_keys(table[name].take(chosen), name) for name in columns)]
+    def order_keys(self) -> np.ndarray:
+        """Return the [events, keys] that put simultaneous events in order, the first key foremost."""
+        return np.stack(self.columns.order_keys(self.events), 1)
 
-            rows = rows[canonical_order(tied_events(user_keys[rows], exact[rows]), keys_at)]
-        pairs = combined(user_keys[rows], item_keys[rows])
-        telling = ((feature, table[feature.column].take(rows)) for feature in (*features, *context))
-        rows = rows[~duplicate_events(pairs, times[rows], telling)]
-        keys, lengths = np.unique(user_keys[rows], return_counts=True)
-        events = table.select(list(dict.fromkeys([item, *columns]))).take(rows)
-        tied = tied_events(user_keys[rows], exact[rows]) & schema.log.simultaneous
-        return cls(keys, Jagged.from_lengths(times[rows], np.append(lengths, 0)), events, log_format, tied)
-
-    def rows_of(self, users: Cells, feature: Feature) -> np.ndarray:
-        """Return each user's row of `times`."""
-        return _find(id_keys(users, feature), self.users)
+    def rows_of(self, users: np.ndarray) -> np.ndarray:
+        """Return the row of `times` for each user's key."""
+        return _find(users, self.users)

@@ -30,10 +30,11 @@ from ..tally import add_to
 from ..vocabulary import UNKNOWN
 from .encoder import CellEncoder
 from .event_log import ENOUGH_TO_JUDGE, EventLog, read_request_times
-from .histories import HISTORY, HISTORY_TIME, USER_ID, CarriedHistories, LoggedHistories, without_copies
+from .histories import HISTORY, HISTORY_TIME, USER_ID, CarriedHistories, Past, without_copies
 from .ids import ids_by_index
+from .logged_histories import LoggedHistories
 from .open_requests import ALLOW, EXCLUDE, Describe, OpenRequests
-from .statistics import Past, RequestStatistics
+from .statistics import RequestStatistics
 
 
 class Featurizer:
@@ -352,9 +353,8 @@ class Featurizer:
                 "candidate": candidate_values,
             },
         )
-        if self.schema.statistics is not None:
+        if (past := histories.past) is not None:
             moments = np.where(timeless, np.inf, times)
-            past = self._histories.past(table, moments)
             keys = id_keys(ids, self.schema.feature(ITEM))
             candidate_values |= self._statistics(requests, past, keys, moments, self.tally)
             describe = partial(self._describe, requests, past, moments)
@@ -388,7 +388,12 @@ class Featurizer:
 
     @cached_property
     def _statistics(self) -> RequestStatistics:
-        return RequestStatistics(self.schema, self._catalogue, None if self.log is None else self.log.times)
+        return RequestStatistics(self.schema, self._catalogue, self.logged)
+
+    @property
+    def logged(self) -> LoggedHistories | None:
+        """Return the histories of the log, if there is one. They can take more events."""
+        return self._histories if isinstance(self._histories, LoggedHistories) else None
 
     def _count(
         self, users: np.ndarray | None, recent: np.ndarray, end: np.ndarray, items: np.ndarray, widest: int

@@ -1,6 +1,5 @@
-"""Where requests get their histories: from columns of their own, or from a log."""
+"""The histories of requests, and how they are read from columns of the requests' own."""
 
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -8,21 +7,39 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..errors import QuorankError
-from ..features.columns import MISSING, id_keys
-from ..features.events import cell_keys, duplicate_events, event_gaps, events_before, exact_times, time_gaps
+from ..features.columns import id_keys
+from ..features.events import cell_keys, duplicate_events, event_gaps, exact_times, time_gaps
+from ..features.subjects import Subjects, amounts_of
 from ..hashing import combined
 from ..io.cells import Cells
 from ..io.lists import aligned
 from ..jagged import Jagged, list_lengths, offsets_of, ranges
 from ..moments import canonical_order, tied_events
 from ..requests import Values, nested
-from ..schema import GAP, ITEM, USER, Schema
+from ..schema import GAP, ITEM, Schema
 from ..tally import add_to
 from .encoder import CellEncoder
-from .event_log import EventLog, read_request_times
-from .statistics import Past, evenly_spaced
+from .event_log import read_request_times
 
 HISTORY, HISTORY_TIME, USER_ID = "history", "history_time", "user_id"
+
+
+class Past(NamedTuple):
+    """This holds whole histories, as the history statistics read them."""
+
+    users: np.ndarray
+    """A 64-bit key for each."""
+    offsets: np.ndarray
+    events: Subjects
+    amounts: np.ndarray
+
+    @classmethod
+    def carried(cls, schema: Schema, times: Jagged, items: np.ndarray, indices: np.ndarray, values: Values) -> "Past":
+        """Make it from requests' own events, each with its item's key and index. A request counts as a user."""
+        assert schema.statistics is not None
+        users, context = np.arange(len(times), dtype=np.uint64), {n: values[n].values for n in schema.shared_context}
+        events = Subjects(users[times.row_of_value], items, indices, times.values, context)
+        return cls(users, times.offsets, events, amounts_of(schema.statistics, values, len(items)))
 
 
 class Histories(NamedTuple):
@@ -34,6 +51,8 @@ class Histories(NamedTuple):
     past_events: np.ndarray
     values: Values
     gaps: np.ndarray | None
+    past: Past | None
+    """Only a model with history statistics has it. Its rows are those of `sequences`."""
 
 
 def without_copies(table: pa.Table, schema: Schema) -> pa.Table:
@@ -113,50 +132,28 @@ class CarriedHistories:
             between, recent = between[recent], canonical_order(tied, keys_at)[recent]
         items = Jagged.from_lengths(self._encoder.items(pc.list_flatten(history).take(recent), HISTORY), end)
         values = self._encoder.encode("event", lambda column: flat(f"history_{column}").take(recent), between)
-        return Histories(items, rows, end, past, values, until if self._encoder.has_gaps else None)
+        gaps = until if self._encoder.has_gaps else None
+        return Histories(items, rows, end, past, values, gaps, self._past(table, moments, times))
 
-    def past(self, table: pa.Table, moments: np.ndarray) -> Past:
-        """Encode the whole of the histories that the requests carry."""
-        assert self._schema.statistics is not None
+    def _past(self, table: pa.Table, moments: np.ndarray, times: Jagged | None) -> Past | None:
+        """Encode the whole of the histories that the requests carry, if the model has statistics."""
+        if (spec := self._schema.statistics) is None:
+            return None
         lengths, ids = list_lengths(table[HISTORY]), pc.list_flatten(table[HISTORY])
-        if HISTORY_TIME in table.column_names:
-            cells = self._times(pc.list_flatten(table[HISTORY_TIME]))
-            times = Jagged.from_lengths(np.asarray(cells), lengths)
-        else:
+        if times is None:
             add_to(self._encoder.tally, f"unknown times in column {HISTORY_TIME!r}", len(ids))
-            times = evenly_spaced(lengths, moments, self._schema.statistics.usual_gap)
+            timeless = moments == (np.iinfo(np.int64).max if moments.dtype.kind == "i" else np.inf)
+            times = evenly_spaced(lengths, np.where(timeless, np.inf, moments), spec.usual_gap)
         values, _ = self._encoder.matched(
             "event", lambda name: pc.list_flatten(table[f"history_{name}"]), np.zeros(len(ids))
         )
-        users = np.arange(len(table), dtype=np.uint64)
-        return Past(users, times, id_keys(ids, self._schema.feature(ITEM)), self._encoder.items(ids, HISTORY), values)
+        keys, indices = id_keys(ids, self._schema.feature(ITEM)), self._encoder.items(ids, HISTORY)
+        return Past.carried(self._schema, times, keys, indices, values)
 
 
-class LoggedHistories:
-    """These histories are each user's strictly earlier events in a log, which is encoded once."""
-
-    def __init__(self, encoder: CellEncoder, max_history: int, log: EventLog) -> None:
-        self._encoder, self._max_history, self._log = encoder, max_history, log
-        self._column = column = encoder.schema.feature(ITEM).column
-        gaps = event_gaps(log.times, log.tied) if encoder.has_gaps else None
-        self._values, self._matches = encoder.matched("event", log.events.column, gaps)
-        self._items = Jagged(encoder.items(log.events[column], column), log.times.offsets)
-
-    def histories(self, table: pa.Table, moments: np.ndarray) -> Histories:
-        """Find each request's history, and count the values of the events that the model reads."""
-        times, rows = self._log.times, self._log.rows_of(table[USER_ID], self._encoder.schema.feature(USER))
-        end = events_before(times, rows, moments)
-        recent = np.minimum(end, self._max_history)
-        self._encoder.count_values("event", self._matches, ranges(times.offsets[rows] + end - recent, recent))
-        gaps = time_gaps(times, rows, end, moments) if self._encoder.has_gaps else None
-        return Histories(self._items, rows, end, end, self._values, gaps)
-
-    @cached_property
-    def _keys(self) -> tuple[np.ndarray, np.ndarray]:
-        items = id_keys(self._log.events[self._column], self._encoder.schema.feature(ITEM))
-        return np.append(self._log.users, MISSING), items
-
-    def past(self, table: pa.Table, moments: np.ndarray) -> Past:
-        """Return the whole log, whatever the requests."""
-        users, items = self._keys
-        return Past(users, self._log.times, items, self._items.values, self._values)
+def evenly_spaced(lengths: np.ndarray, moments: np.ndarray, gap: float) -> Jagged:
+    """Make up times for histories that have none: `gap` apart, and the last as long before its request."""
+    times = Jagged.from_lengths(np.zeros(lengths.sum()), lengths)
+    rows = times.row_of_value
+    age = times.offsets[rows + 1] - np.arange(len(rows))
+    return Jagged(np.where(np.isinf(moments), 0, moments)[rows] - gap * age, times.offsets)

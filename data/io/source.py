@@ -18,6 +18,7 @@ from .delimited import DelimitedFile
 from .json_rows import JsonFile
 from .listing import MAX_ROW_CHARACTERS, File, list_files, loose, shown
 from .lists import is_list
+from .posted import MAGIC, PostedFile
 
 _PARQUET_BATCH_VALUES = 1 << 18
 _OTHER_FORMATS = {
@@ -96,11 +97,15 @@ class _ParquetFile:
                 yield from file.iter_batches(rows, [group], columns)
 
 
-def _reader(file: File, text: TextFormat, wanted: Sequence[str]) -> _ParquetFile | JsonFile | DelimitedFile:
+def _reader(
+    file: File, text: TextFormat, wanted: Sequence[str]
+) -> _ParquetFile | PostedFile | JsonFile | DelimitedFile:
     with file.open() as stream:
         start = stream.read(1 << 16)
     if start.startswith(b"PAR1") or file.path.endswith(".parquet"):
         return _ParquetFile(file)
+    if start.startswith(MAGIC):
+        return PostedFile(file, start)
     if kind := next((kind for magic, kind in _OTHER_FORMATS.items() if re.match(magic, start)), None):
         raise QuorankError(f"{file.path} is {kind}; unpack it, or save it as CSV, JSON or Parquet")
     with file.text(text.encoding) as stream:

@@ -71,7 +71,7 @@ def raw_statistics(data, folder, log, rows, monkeypatch):
     pq.write_table(log, folder / "log.parquet")
     featurizer = Featurizer(data.schema, data.catalogue, 3, needs_user=False)
     featurizer.log = EventLog.read(folder / "log.parquet", data.schema)
-    monkeypatch.setattr(HistoryStatistics, "ranks", HistoryStatistics.raw)
+    monkeypatch.setattr(HistoryStatistics, "normalised", lambda self, raw: raw)
     requests, order = featurizer.rows(rows)
     return requests.features["candidate"]["statistics"][np.argsort(order)]
 
@@ -150,7 +150,7 @@ def test_items_stop_ageing_when_the_log_falls_silent(known, tmp_path, monkeypatc
 
 def test_with_no_log_items_stay_as_last_seen_and_an_early_request_sees_none_of_them(known, monkeypatch):
     data, events, stored, _ = known
-    monkeypatch.setattr(HistoryStatistics, "ranks", HistoryStatistics.raw)
+    monkeypatch.setattr(HistoryStatistics, "normalised", lambda self, raw: raw)
     featurizer = Featurizer(data.schema, data.catalogue, 3, needs_user=False)
     request = {"history": [1], "history_time": [1000], "history_action": ["budget"], "history_dwell": [1.0]}
     request |= {"device": "desk", "candidates": [7], "candidate_price": [1.0], "candidate_badge": ["a"]}
