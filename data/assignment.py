@@ -1,7 +1,9 @@
 """The row assignment: which table rows each vocabulary index reads. It belongs to a run."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,18 +16,39 @@ RESERVED_OWN_ROWS = 2
 POPULARITY_BUCKETS = 63
 
 
-def assign_rows(order: np.ndarray, counts: np.ndarray, own_rows: int) -> np.ndarray:
+def _dealt(size: int) -> np.ndarray:
+    """Order `size` places so that any first few lie evenly among them, by steps of the golden section."""
+    stride = round(0.618034 * size)
+    while math.gcd(stride, size) > 1:
+        stride += 1
+    return np.arange(size) * stride % max(size, 1)
+
+
+def _numbers(counts: np.ndarray, group: int) -> np.ndarray:
+    """Number ids from 1. Whole groups that share a row change places, but for the first and a last short one."""
+    numbers = np.arange(1, len(counts) + 1)
+    moved = slice(group - 1, max(len(numbers) - (len(numbers) + 1) % group, group - 1))
+    groups = numbers[moved].reshape(-1, group)
+    by_events = np.argsort(-counts[moved].reshape(-1, group).sum(1), kind="stable")
+    groups[by_events] = groups[_dealt(len(groups))]
+    return numbers
+
+
+def assign_rows(order: np.ndarray, counts: np.ndarray, own_rows: int, group: int = 1) -> np.ndarray:
     """Return [indices, 2]: each index's number for the partition, and its row in the table of own rows.
 
     `order` lists the indices that have training events. The others share number 0 with the unknown id, whose vector
     is trained. Own row 0 is shared by all that have none; the unknown id and the most frequent ones get the rest.
+
+    `group` ids share a row of the first table. Ranks hold equal blocks of a sharded table, so frequent rows are dealt
+    out over the whole of it.
     """
     assignment = np.zeros((len(counts), 2), np.int32)
-    assignment[order, 0] = np.arange(1, len(order) + 1)
+    assignment[order, 0] = _numbers(counts[order], group)
     if own_rows:
         assignment[counts == 0, 1] = assignment[UNKNOWN, 1] = 1
         frequent = order[np.argsort(-counts[order], kind="stable")[: own_rows - RESERVED_OWN_ROWS]]
-        assignment[frequent, 1] = RESERVED_OWN_ROWS + np.arange(len(frequent))
+        assignment[frequent, 1] = RESERVED_OWN_ROWS + _dealt(len(frequent))
     return assignment
 
 
@@ -74,5 +97,8 @@ class RowMap:
 
     def rows(self, indices: np.ndarray) -> dict[str, np.ndarray]:
         """Map [n] vocabulary indices to the [n] rows that they read in each table."""
-        number, own = self.assignment.take(indices, 0).T.astype(np.int64, order="C")
+        return self.split(*self.assignment.take(indices, 0).T.astype(np.int64, order="C"))
+
+    def split(self, number: Any, own: Any) -> dict[str, Any]:
+        """Map the two columns of the assignment, as arrays or tensors, to the rows that they read in each table."""
         return dict(zip(self.tables, [*self.partition.split(number), own], strict=False))

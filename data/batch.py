@@ -3,7 +3,7 @@
 T is requests, C the most candidates of one, R all their candidates together, U distinct items and E events.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -16,6 +16,8 @@ class Lookup(NamedTuple):
     """The distinct rows to read."""
     inverse: Tensor
     """For each id of the field, its index in `rows`."""
+    counts: Sequence[int] = ()
+    """The rows come grouped by the table's equal blocks, one for each rank. This says how many each block has."""
 
 
 class Bucket(NamedTuple):
@@ -47,7 +49,7 @@ class SharedNegatives(NamedTuple):
     items: Tensor
     """[N] indices among the U items."""
     log_chances: Tensor
-    """[N] the log of each one's chance of having been drawn."""
+    """[N] the log of each one's chance of having been drawn, which is infinite for padding."""
     avoided: Tensor
     """[T, N]."""
 
@@ -90,7 +92,7 @@ def map_tensors(value: Any, move: Callable[[Tensor], Tensor]) -> Any:
     match value:
         case Tensor():
             return move(value)
-        case tuple():
+        case tuple() if hasattr(value, "_fields"):
             return type(value)(*(map_tensors(part, move) for part in value))
         case list():
             return [map_tensors(part, move) for part in value]

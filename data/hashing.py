@@ -4,11 +4,14 @@ import hashlib
 from typing import Any
 
 import numpy as np
-from numba import njit
+
+from .compiled import njit
 
 Integer = Any
 """Inside compiled code, this is a Python or NumPy integer, or an element of an array."""
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+GOLDEN, MIXING = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+"""SplitMix64's increment, and the shift and factor of each of its rounds."""
+_GOLDEN, _FIRST, _SECOND = np.uint64(GOLDEN), np.uint64(MIXING[0][1]), np.uint64(MIXING[1][1])
 
 
 def key_of(*parts: int | str) -> int:
@@ -21,8 +24,8 @@ def key_of(*parts: int | str) -> int:
 def mix(key: Integer, counter: Integer) -> np.uint64:
     """Return output number `counter` of the SplitMix64 generator seeded with `key`."""
     x = np.uint64(key) + (np.uint64(counter) + np.uint64(1)) * _GOLDEN
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    x = (x ^ (x >> np.uint64(30))) * _FIRST
+    x = (x ^ (x >> np.uint64(27))) * _SECOND
     return x ^ (x >> np.uint64(31))
 
 

@@ -73,23 +73,33 @@ class UserEvents(NamedTuple):
     """This holds the items of the requests' users, further back than the encoder reads.
 
     Request `t` comes after `items[start[t]:end[t]]`, and `items[end[t]:stop[t]]` are the events of its own moment.
+    `items[first[t]:last[t]]` are all that it may know of, which in training includes later events.
     """
 
     items: np.ndarray
     start: np.ndarray
     end: np.ndarray
     stop: np.ndarray
+    first: np.ndarray
+    last: np.ndarray
 
     @classmethod
-    def of(cls, sequences: Jagged, rows: np.ndarray, end: np.ndarray, stop: np.ndarray) -> "UserEvents":
+    def of(
+        cls, sequences: Jagged, rows: np.ndarray, end: np.ndarray, stop: np.ndarray, later: bool = False
+    ) -> "UserEvents":
         """Cut them from `sequences`, given each request's row and positions in it. Neighbours share one copy."""
         opens = np.diff(rows, prepend=-1) != 0
         firsts, run = np.flatnonzero(opens), np.cumsum(opens) - 1
         start = np.maximum(end - MAX_HISTORY, 0)
-        low, high = np.minimum.reduceat(start, firsts), np.maximum.reduceat(stop, firsts)
+        first, last = start, stop
+        if later:
+            # Round bounds give a user's neighbouring requests one range.
+            lengths = sequences.offsets[rows + 1] - sequences.offsets[rows]
+            first, last = start - start % MAX_HISTORY, np.minimum((stop // MAX_HISTORY + 2) * MAX_HISTORY, lengths)
+        low, high = np.minimum.reduceat(first, firsts), np.maximum.reduceat(last, firsts)
         kept = sequences.slices(rows[firsts], low, high)
         shift = (kept.offsets[:-1] - low)[run]
-        return cls(kept.values, start + shift, end + shift, stop + shift)
+        return cls(kept.values, start + shift, end + shift, stop + shift, first + shift, last + shift)
 
     @classmethod
     def concat(cls, parts: Sequence["UserEvents"]) -> "UserEvents":
@@ -121,7 +131,6 @@ class Requests:
     """The history's length before it was cut."""
     features: Mapping[Scope, Values] = field(default_factory=dict)
     """A row for each request, each event of `sequences`, or each candidate. The catalogue has the other scopes."""
-    fallbacks: int = 0
     user_events: UserEvents | None = None
     """Only where they were asked for."""
 
@@ -145,7 +154,6 @@ class Requests:
             source=np.concatenate([part.source for part in parts]),
             past_events=np.concatenate([part.past_events for part in parts]),
             features={scope: _concat_values([part.features[scope] for part in parts]) for scope in parts[0].features},
-            fallbacks=sum(part.fallbacks for part in parts),
             user_events=UserEvents.concat(user_events) if user_events else None,
         )
 

@@ -59,8 +59,9 @@ class Embedded(NamedTuple):
         width = max((bucket.items.shape[1] for bucket in buckets), default=1)
         vectors = [functional.pad(self.events_of(b), (0, 0, 0, width - b.items.shape[1])) for b in buckets]
         items = [functional.pad(bucket.items, (0, width - bucket.items.shape[1])) for bucket in buckets]
+        events = torch.cat([*vectors, self.items.new_zeros(1, width, self.items.shape[1])])
         return (
-            torch.cat([*vectors, self.items.new_zeros(1, width, self.items.shape[1])]).index_select(0, readout),
+            take(events.flatten(1), readout).unflatten(1, (width, -1)),
             torch.cat([*items, readout.new_zeros(1, width)])[readout],
             torch.cat([*(bucket.lengths for bucket in buckets), readout.new_zeros(1)])[readout],
         )

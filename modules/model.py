@@ -17,7 +17,7 @@ from .embeddings.tables import Tables
 from .encoders.base import CausalEncoder, Encoder, History, encoder_class
 from .inputs import Candidates, Embedded, Inputs
 from .interactions.base import Interaction
-from .objectives import catalogue_loss, summed_loss
+from .objectives import catalogue_loss, losses_of, summed_loss
 from .ops.fused import Dropout, take
 from .registry import INTERACTIONS
 from .rivals import RivalAdapter
@@ -97,14 +97,7 @@ class Network(nn.Module):
             else:
                 states.append(encoder(history))
         users = encoder.outputs(take(torch.cat([*states, self.no_history]), batch.readout))
-        if encoder.is_user_id:
-            # The product keeps `no_history` in the graph, where DDP expects every parameter.
-            users = embedded.user + 0 * users
-        for vectors in (embedded.user, embedded.events):
-            if vectors is not None and vectors.requires_grad and not states:
-                # A rank whose batch has no history must still join a sharded table's backward exchange.
-                users = users + 0 * vectors.sum()
-        return users
+        return embedded.user if encoder.is_user_id else users
 
 
 class Model(nn.Module):
@@ -113,6 +106,7 @@ class Model(nn.Module):
     def __init__(self, spec: ModelSpec, tables: Tables) -> None:
         super().__init__()
         self.spec, self.tables, self.network = spec, tables, Network(spec)
+        self._losses = losses_of(spec.model.loss)
         coded = next((layout for layout in spec.layouts if layout.codes and tables.coded is None), None)
         self.codebook = Codebook(coded.codes, coded.dim) if coded and coded.codes else None
         """In a run, the partitions that are learned from the item table. An export's table has its own."""
@@ -136,14 +130,6 @@ class Model(nn.Module):
             adapter = Adapter(interaction.width, interaction.patch_shapes(), shape, film_dim)
         self.adapter = adapter.to(next(self.network.parameters()).device)
 
-    def compile_dense(self) -> None:
-        """Compile piece by piece, since what lies between the pieces changes from batch to batch."""
-        encoder, interaction = self.network.encoder, self.network.interaction
-        pieces = [(interaction, "candidates"), (interaction, "forward"), (self.adapter, "forward")]
-        for module, name in [(encoder, "states" if isinstance(encoder, CausalEncoder) else "forward"), *pieces]:
-            if module is not None and name not in vars(module):
-                setattr(module, name, torch.compile(getattr(module, name), dynamic=True))
-
     def named_state(self) -> dict[str, Tensor]:
         """Return dense weights, tables and their accumulators, named alike for every placement and not copied."""
         dense = {name: tensor for name, tensor in self.state_dict().items() if not name.startswith("tables.")}
@@ -151,10 +137,7 @@ class Model(nn.Module):
 
     def fields(self, lookups: Mapping[str, Lookup], bags: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Look rows up, and compose the vectors of their fields."""
-        if not lookups:
-            return {}
-        values = self.tables({name: lookup.rows for name, lookup in lookups.items()})
-        return self.network.inputs.compose(values, lookups, bags)
+        return self.network.inputs.compose(self.tables.look_up(lookups), lookups, bags) if lookups else {}
 
     def embed(self, batch: Batch, items: Tensor | None = None) -> Embedded:
         """Turn a batch into vectors. The [U, D] vectors of its `items` may be given in place of their lookups."""
@@ -193,13 +176,18 @@ class Model(nn.Module):
 
     def summed_loss(self, batch: Batch, adapt: bool = True) -> Tensor:
         """Return the loss summed over the batch's requests, with the interaction's penalty."""
-        embedded, users, terms = self.embed(batch), None, []
+        return self.dense_loss(self.tables.look_up(batch.lookups), batch, adapt)
+
+    def dense_loss(self, values: Mapping[str, Tensor], batch: Batch, adapt: bool = True) -> Tensor:
+        """Return `summed_loss`, given the values of the batch's rows. All of this compiles to one graph."""
+        inputs = self.network.inputs
+        embedded, users, terms = inputs(batch, inputs.compose(values, batch.lookups, batch.bags)), None, []
         if batch.negatives is not None:
             users = self.network.users(embedded)
             terms.append(catalogue_loss(users, embedded.items, embedded.fields[ITEM], batch, self.spec.model.item_l2))
         # The catalogue's loss is all that a dot product needs. Any other interaction learns on each request's own list.
         if batch.negatives is None or not self.spec.is_dot:
             outputs = self._outputs(embedded, adapt, True, users)
-            terms.append(summed_loss(outputs, batch, self.spec.schema, self.spec.model.loss))
+            terms.append(summed_loss(outputs, batch, self.spec.schema, self._losses))
         terms += self.network.interaction.penalties(embedded)
         return sum(terms[1:], start=terms[0])

@@ -1,6 +1,7 @@
 """Losses. Each maps [..., C] scores, labels and the mask of real candidates to each candidate's part of the loss."""
 
 import pkgutil
+from collections.abc import Callable, Mapping
 
 from torch import Tensor
 from torch.nn import functional
@@ -10,6 +11,9 @@ from ..data.requests import FURTHER_LABELS, WEIGHT
 from ..data.schema import Schema
 from .ops.fused import shared_logsumexp, take
 from .registry import LOSSES
+
+Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
+_KINDS = ("listwise", "binary", "numeric")
 
 
 def softmax(scores: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
@@ -33,12 +37,17 @@ def squared_error(scores: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
     return (scores - labels).square() / 8 * mask
 
 
+def losses_of(listwise: str) -> dict[str, Loss]:
+    """Import the loss of each kind of objective, given the name of the listwise one."""
+    return {kind: pkgutil.resolve_name(LOSSES[listwise if kind == "listwise" else kind]) for kind in _KINDS}
+
+
 def labels_of(batch: Batch, number: int) -> Tensor:
     """Return the [T, C] labels of one objective. Those of a later objective than the first may be NaN."""
     return (batch.targets or {})[FURTHER_LABELS][..., number - 1] if number else batch.labels
 
 
-def summed_loss(outputs: Tensor, batch: Batch, schema: Schema, listwise: str) -> Tensor:
+def summed_loss(outputs: Tensor, batch: Batch, schema: Schema, losses: Mapping[str, Loss]) -> Tensor:
     """Sum the losses of all objectives over a batch, for [T, C, members, objectives] outputs.
 
     A logged request's label teaches twice: its order within the request, and its own value, which calibrates it.
@@ -49,12 +58,12 @@ def summed_loss(outputs: Tensor, batch: Batch, schema: Schema, listwise: str) ->
         mask = batch.mask & ~labels.isnan() if number else batch.mask
         labels = labels.nan_to_num() if number else labels
         if objective.loss == "listwise" or objective.listwise:
-            terms.append(pkgutil.resolve_name(LOSSES[listwise])(scores, _gains(labels.float(), objective.loss), mask))
+            terms.append(losses["listwise"](scores, _gains(labels.float(), objective.loss), mask))
         if objective.loss != "listwise":
             values = (labels - objective.mean) / objective.std if objective.loss == "numeric" else labels
-            terms.append(pkgutil.resolve_name(LOSSES[objective.loss])(scores, values.float(), mask))
-    losses = sum(terms[1:], start=terms[0])
-    return (losses if weights is None else losses * weights[..., 0]).sum() / outputs.shape[2]
+            terms.append(losses[objective.loss](scores, values.float(), mask))
+    total = sum(terms[1:], start=terms[0])
+    return (total if weights is None else total * weights[..., 0]).sum() / outputs.shape[2]
 
 
 def catalogue_loss(users: Tensor, items: Tensor, ids: Tensor, batch: Batch, l2: float) -> Tensor:
@@ -67,9 +76,9 @@ def catalogue_loss(users: Tensor, items: Tensor, ids: Tensor, batch: Batch, l2: 
     (drawn, log_chances, avoided), positives = batch.negatives, batch.candidates[:, 0]
     logits = (users * take(items, positives)).sum(1).float()
     others = shared_logsumexp(users, take(items, drawn), -log_chances, avoided)
-    squares = ids.square().sum(1, keepdim=True)
-    penalties = take(squares, positives)[:, 0] + take(squares, drawn).mean()
-    return (functional.softplus(others - logits) + l2 * penalties).sum()
+    squares, real = ids.square().sum(1, keepdim=True), log_chances.isfinite()
+    penalties = take(squares, positives)[:, 0] + (take(squares, drawn)[:, 0] * real).sum() / real.sum()
+    return ((functional.softplus(others - logits) + l2 * penalties) * batch.mask[:, 0]).sum()
 
 
 def _gains(labels: Tensor, loss: str) -> Tensor:

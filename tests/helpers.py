@@ -4,8 +4,10 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
@@ -13,6 +15,7 @@ import torch
 from quorank.data.dataset import Dataset
 from quorank.data.prepare.prepare import prepare
 from quorank.data.prepare.settings import PrepareSettings
+from quorank.data.sampling.lists import ListSampler
 from quorank.pipelines.runs.checkpoints import read_state
 from quorank.pipelines.runs.history import read_history
 from quorank.pipelines.runs.progress import list_checkpoints
@@ -137,3 +140,20 @@ def held_out_requests(data, split="test"):
         for row in pq.read_table(data.folder / split).to_pylist()
         for end, candidates, labels in zip(row["ends"], row["candidates"], row["labels"], strict=True)
     ]
+
+
+def with_negatives(data, negatives):
+    """A function that gives training requests the lists which a key draws for them."""
+    sampler = ListSampler(data, negatives, torch.device("cpu"))
+
+    def drawn(requests, key=0):
+        candidates = sampler.draw(requests, key).candidates.numpy()
+        return replace(
+            requests, candidates=candidates, labels=np.eye(1, negatives + 1, dtype=np.int8).repeat(len(requests), 0)
+        )
+
+    return drawn
+
+
+def with_users_events(order):
+    return replace(order, user_events=True, later_events=True)

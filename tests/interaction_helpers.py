@@ -6,7 +6,8 @@ import torch
 from helpers import SMALL
 
 from quorank.data.requests import RequestSet
-from quorank.modules.embeddings.tables import ReplicatedTables, Tables
+from quorank.modules.embeddings.replicated import ReplicatedTables
+from quorank.modules.embeddings.tables import Tables
 from quorank.modules.model import Model
 from quorank.pipelines.runs.planning import plan_run
 from quorank.pipelines.serving.scorer import build_collator
@@ -20,7 +21,7 @@ def shaken_model(data, folder, overrides):
     run.write()
     torch.manual_seed(0)
     every = [table for layout in run.spec.layouts for table in layout.tables]
-    model = Model(run.spec, Tables(ReplicatedTables.create(every, 0, torch.device("cpu"), False, 1e-6)))
+    model = Model(run.spec, Tables(ReplicatedTables.create(every, 0, torch.device("cpu"))))
     model.add_adapter(run.settings.adapter)
     with torch.no_grad():
         for parameter in model.parameters():
@@ -43,7 +44,7 @@ def assert_same_gradients(model, weights):
     named = {f"tables.{name}.weight": weight for name, weight in zip(tables.names, tables.weights, strict=True)}
     named |= {name: weight for name, weight in model.named_parameters() if not name.startswith("tables.")}
     for name, parameter in named.items():
-        fast, plain = (torch.zeros_like(x) if x.grad is None else x.grad for x in (parameter, weights[name]))
+        fast, plain = (torch.zeros_like(x) if x.grad is None else x.grad.to_dense() for x in (parameter, weights[name]))
         torch.testing.assert_close(
             fast.double(), plain.double(), atol=2e-4, rtol=2e-4, msg=lambda m, n=name: f"{n}: {m}"
         )

@@ -22,7 +22,8 @@ from quorank.data.requests import Requests
 from quorank.data.schema import ITEM, Feature, LogFormat, Objective, Schema
 from quorank.data.synthetic import write_synthetic_log
 from quorank.modules.embeddings.layout import Demand, plan_layouts
-from quorank.modules.embeddings.tables import ReplicatedTables, Tables
+from quorank.modules.embeddings.replicated import ReplicatedTables
+from quorank.modules.embeddings.tables import Tables
 from quorank.modules.model import Model
 from quorank.modules.spec import ModelSpec
 from quorank.pipelines.runtime.launch import launch

@@ -11,7 +11,7 @@ from ..jagged import Jagged, offsets_of, ranges
 from ..moments import moment_starts
 from ..requests import Requests, RequestSet, UserEvents, stored_features, take_values
 from ..settings import MAX_HISTORY
-from .sampler import Draw, EventDraws, FairSampler, Sampler, Seen
+from .sampler import Sampler, Seen
 
 
 class Block(Protocol):
@@ -35,6 +35,8 @@ class EventOrder:
     """Take only this share of a block's targets: those of its first users, who are a random sample."""
     user_events: bool = False
     """Give each request its `user_events`."""
+    later_events: bool = False
+    """Let those reach past the request, for a sampler that avoids all of a user's items."""
 
     def lay_out(self, earlier: Jagged, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Return the index of each target among the events, and where in its row its history starts.
@@ -71,9 +73,9 @@ class EventOrder:
 
 
 class EventBlock:
-    """This block holds users' sequences. Each target is an event, among freshly drawn negatives given a sampler."""
+    """This block holds users' sequences. Each target is an event, whose item is its request's only candidate."""
 
-    def __init__(self, table: pa.Table, order: EventOrder, sampler: Sampler | FairSampler | None, key: int) -> None:
+    def __init__(self, table: pa.Table, order: EventOrder, key: int) -> None:
         self._events = events = Jagged.from_arrow(table["items"])
         self._users, self._features = np.asarray(table["user"]), stored_features(table)
         tied = np.zeros(len(events.values), bool)
@@ -85,18 +87,16 @@ class EventBlock:
         self._row, self._end = rows[self._event], earlier.values[self._event]
         moment_sizes = np.bincount(earlier.values + events.offsets[rows])
         self._stop = self._end + moment_sizes[self._end + events.offsets[self._row]]
-        self._order, self._draws, self._key = order, sampler and EventDraws(sampler, events, tied), key
+        self._order = order
 
     def requests(self, start: int, stop: int) -> Requests:
         row, first, end = self._row[start:stop], self._start[start:stop], self._end[start:stop]
         closes = np.ones(len(row), bool)
         if self._order.shared:
             closes[:-1] = (row[1:] != row[:-1]) | (first[1:] != first[:-1])
-        event = self._event[start:stop]
-        draw = Draw(self._events.values[event, None], np.zeros(len(event), np.int8), 0)
-        if self._draws is not None:
-            draw = self._draws.draw(event, self._key, event)
-        user_events = UserEvents.of(self._events, row, end, self._stop[start:stop]) if self._order.user_events else None
+        event, user_events = self._event[start:stop], None
+        if self._order.user_events:
+            user_events = UserEvents.of(self._events, row, end, self._stop[start:stop], self._order.later_events)
         lengths = end[closes] - first[closes]
         history = ranges(self._events.offsets[row[closes]] + first[closes], lengths)
         rows = {"request": event, "event": history}
@@ -105,12 +105,11 @@ class EventBlock:
             sequence=np.cumsum(closes) - closes,
             end=end - first,
             user=self._users[row],
-            candidates=draw.candidates,
-            labels=draw.labels,
-            source=draw.source,
+            candidates=self._events.values[event, None],
+            labels=np.ones((len(event), 1), np.int8),
+            source=np.zeros(len(event), np.int8),
             past_events=end,
             features={scope: take_values(values, rows[scope]) for scope, values in self._features.items()},
-            fallbacks=draw.fallbacks,
             user_events=user_events,
         )
 

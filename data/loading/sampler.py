@@ -1,4 +1,4 @@
-"""Candidate sets for logged events: the event's item, then distinct negatives."""
+"""Candidate sets for held-out events: the event's item, then distinct negatives."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -7,11 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from ..dataset import Dataset
 from ..hashing import Integer, below, mix, slot_of
 from ..jagged import Jagged
 from ..requests import PADDING
-from ..schema import ITEM
 from .pools import Pools
 
 _TRIES = 48
@@ -98,14 +96,6 @@ class FairSampler:
     negatives: int
     repeats: bool
     """Whether a positive may be an item that its user has had. Only then may a negative be one."""
-
-
-def training_sampler(data: Dataset, negatives: int) -> Sampler | FairSampler:
-    """Make the sampler that the data was prepared for."""
-    pools = Pools.read(data.files.path("pools"))
-    if data.manifest.options.get("sampler") == "fair":
-        return FairSampler(pools, data.catalogue.counts(ITEM), negatives, data.manifest.repeats)
-    return Sampler(pools, negatives)
 
 
 class EventDraws:

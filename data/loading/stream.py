@@ -14,7 +14,7 @@ from ..hashing import key_of
 from ..requests import Requests
 from .blocks import Block, EventBlock, EventOrder, RequestBlock, ResampledBlock
 from .epoch import EpochPlan
-from .sampler import FairSampler, Sampler
+from .sampler import Sampler
 
 T = TypeVar("T")
 S = TypeVar("S")
@@ -71,16 +71,15 @@ class Stream:
 def training_stream(
     data: Dataset,
     order: EventOrder,
-    sampler: Sampler | FairSampler | None,
     batch_size: int,
     seed: int,
     rank: int = 0,
     ranks: int = 1,
 ) -> Stream:
-    """Stream training events, each among freshly drawn negatives if there is a sampler."""
+    """Stream training events, each as a request whose only candidate is its item."""
 
     def load(epoch: int, block: int) -> Block:
-        return EventBlock(data.read_block("train", block), order, sampler, key_of(seed, epoch, block))
+        return EventBlock(data.read_block("train", block), order, key_of(seed, epoch, block))
 
     return Stream(load, data.sizes("train").sampled(order.per_user, order.share), batch_size, seed, rank, ranks)
 
@@ -127,12 +126,14 @@ def held_out_stream(
     return Stream(load, targets, batch_size, None, rank, ranks)
 
 
-def prefetch(make: Callable[[S], T], steps: Iterable[S], workers: int) -> Iterator[T]:
-    """Yield `make(step)` in order, with at most two results a worker waiting."""
+def prefetch(
+    make: Callable[[S], T], steps: Iterable[S], workers: int, start: Callable[[], None] | None = None
+) -> Iterator[T]:
+    """Yield `make(step)` in order, with at most two results a worker waiting. Each worker first calls `start`."""
     if workers == 0:
         yield from map(make, steps)
         return
-    pool = ThreadPoolExecutor(workers, thread_name_prefix="loader")
+    pool = ThreadPoolExecutor(workers, thread_name_prefix="loader", initializer=start)
     pending: deque[Future[T]] = deque()
     try:
         for step in steps:

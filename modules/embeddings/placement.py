@@ -8,7 +8,7 @@ from ..settings import EmbeddingSettings
 from .layout import FieldLayout, Table
 
 REPLICATE_UP_TO = 8 << 20
-"""This is in bytes. DDP sends a replicated table's whole gradient each step, which is cheap only while it is small."""
+"""This is in bytes. Every rank gets the gradient of every touched row, which is cheap only in a small table."""
 RESERVED_SHARE = 0.15
 """This share of each device's memory is kept for the dense model and activations."""
 INSTALL_TORCHREC = (

@@ -1,15 +1,20 @@
-"""Tables sharded by TorchRec, and updated inside FBGEMM's backward kernel. The only importer of TorchRec."""
+"""Tables sharded by TorchRec, which plans, places and holds them. This is the only importer of TorchRec.
+
+A GPU reads and updates its shards by FBGEMM's fused kernels. Rows travel by `exchange.py`, since TorchRec's own
+exchange takes five all-to-alls and eight synchronisations for each width of table.
+"""
 
 import logging
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import Tensor, nn
-from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
+from torchrec import EmbeddingCollection, EmbeddingConfig
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
@@ -17,17 +22,21 @@ from torchrec.distributed.planner.storage_reservations import FixedPercentageSto
 from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import ShardingEnv
 
+from ...data.devices import eager_on_cpu, send
 from ...data.errors import QuorankError
+from ...data.integer_ops import distinct
+from ...data.jagged import offsets_of
+from ..ops.fused import adagrad_step, sum_rows
 from .layout import Table
 from .placement import RESERVED_SHARE, sharding_type
-from .tables import held_rows, initialise
+from .replicated import initialise
+from .tables import held_rows
 
 # Their notices are addressed to TorchRec's own callers, not to ours.
 logging.getLogger("torchrec").setLevel(logging.ERROR)
 logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
 
-_EXAMPLES = 256
-"""A lookup is cut into this many, since FBGEMM gives each example one GPU thread when it sorts ids by shard."""
+_EXAMPLES = 2048
 
 
 def _collections(tables: Sequence[Table]) -> nn.ModuleDict:
@@ -59,14 +68,19 @@ def _planner(tables: Sequence[Table], ranks: int, local_ranks: int, device: torc
     )
 
 
+class _Shard(NamedTuple):
+    first_row: int
+    weight: Tensor
+    accumulator: Tensor
+
+
 class ShardedTables:
-    """This `TableGroup` spreads its tables over the ranks. Every rank must build it and look up in it together."""
+    """These are the `Shards` of one rank. Every rank must build them together."""
 
     def __init__(self, tables: Sequence[Table], seed: int, device: torch.device, local_ranks: int, eps: float) -> None:
-        self.names = [table.name for table in tables]
+        self.widths, self._eps, self._rate = {table.name: table.dim for table in tables}, eps, 0.0
         collections, sharders, group = _collections(tables), _sharders(eps), dist.group.WORLD
         assert group is not None
-        self._names_by_collection = {key: [c.name for c in _configs(module)] for key, module in collections.items()}
         try:
             plan = _planner(tables, group.size(), local_ranks, device).collective_plan(collections, sharders, group)
         except PlannerError as error:
@@ -77,7 +91,7 @@ class ShardedTables:
             collections, ShardingEnv.from_process_group(group), device, plan, sharders, init_data_parallel=False
         )
         weights, optimizer = self._model.state_dict(), self._model.fused_optimizer.state_dict()["state"]
-        self._prefetched: deque[tuple[Tensor, Any]] = deque(maxlen=2)
+        self._held: dict[str, _Shard] = {}
         self._state: dict[str, Any] = {}
         for table in tables:
             key = f"width{table.dim}.embeddings.{table.name}.weight"
@@ -87,42 +101,56 @@ class ShardedTables:
                 self._state[f"{table.name}.accumulator"] = optimizer[key][f"{table.name}.momentum1"]
             for first_row, shard in held_rows(weights[key]):
                 initialise(shard, table, first_row, seed)
-
-    def _send_ids(self, rows: Mapping[str, Tensor]) -> list[tuple[Any, Any, Any]]:
-        """Every rank sends the same number of examples, however many rows it asks for."""
-        sent = []
-        for key, names in self._names_by_collection.items():
-            values, counts = torch.cat([rows[name] for name in names]), [len(rows[name]) for name in names]
-            cuts = torch.tensor(counts)[:, None] * torch.arange(_EXAMPLES + 1) // _EXAMPLES
-            lengths = cuts.diff().flatten().to(values.device, non_blocking=True)
-            ids = KeyedJaggedTensor(keys=names, values=values, lengths=lengths, stride=_EXAMPLES, length_per_key=counts)
-            module = self._model.module[key]
-            context = module.create_context()
-            sent.append((module, context, module.input_dist(context, ids).wait()))
-        return sent
-
-    def expect(self, rows: Mapping[str, Tensor]) -> None:
-        self._prefetched.append((rows[self.names[0]], self._send_ids(rows)))
-
-    def __call__(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        sent = next((sent for first, sent in self._prefetched if first is rows[self.names[0]]), None)
-        pending = [
-            module.compute_and_output_dist(context, ids.wait()) for module, context, ids in sent or self._send_ids(rows)
+                ((_, accumulator),) = held_rows(self._state[f"{table.name}.accumulator"])
+                self._held[table.name] = _Shard(first_row, shard.detach(), accumulator)
+        self._fused = not eager_on_cpu(torch.empty(0, device=device))
+        self._kernels = [
+            ([table.name for table in kernel.config.embedding_tables], kernel.emb_module)
+            for collection in self._model.module.values()
+            for lookup in collection._lookups
+            for kernel in lookup._emb_modules
         ]
-        return {name: jagged.values() for result in pending for name, jagged in result.wait().items()}
+
+    def by_owner(self, name: str, counts: Sequence[int]) -> Sequence[int]:
+        assert len(counts) == dist.get_world_size(), "the collator must know the number of ranks"
+        shards = self._state[f"{name}.weight"].metadata().shards_metadata
+        if len(shards) == len(counts):
+            return counts
+        return [sum(counts) if rank == shards[0].placement.rank() else 0 for rank in range(len(counts))]
+
+    def _local(self, name: str, rows: Mapping[str, Tensor]) -> Tensor:
+        return rows[name] - self._held[name].first_row
+
+    def read(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        values = {name: own.new_empty(0, self.widths[name], dtype=torch.float32) for name, own in rows.items()}
+        asked = {name: self._local(name, rows) for name, own in rows.items() if len(own)}
+        if not self._fused:
+            return values | {name: self._held[name].weight.index_select(0, own) for name, own in asked.items()}
+        for names, kernel in self._kernels:
+            if present := [name for name in names if name in asked]:
+                ids, counts = torch.cat([asked[name] for name in present]), [len(asked.get(n, ())) for n in names]
+                # The kernel shares its work out by example, so each table's rows are cut into many.
+                lengths = np.diff(np.outer(counts, np.arange(_EXAMPLES + 1)) // _EXAMPLES).ravel()
+                found = kernel(ids, send(offsets_of(lengths), ids.device)).split(counts)
+                values |= {name: own for name, own in zip(names, found, strict=True) if name in asked}
+        return values
+
+    def update(self, rows: Mapping[str, Tensor], values: Mapping[str, Tensor], gradients: Mapping[str, Tensor]) -> None:
+        names = [name for name, own in values.items() if len(own)]
+        if self._fused:
+            torch.autograd.backward([values[name] for name in names], [gradients[name] for name in names])
+            return
+        # FBGEMM's backward kernel for CPUs takes many times as long.
+        for name in names:
+            _, weight, accumulator = self._held[name]
+            found, places, _ = distinct(self._local(name, rows), len(weight))
+            summed = sum_rows(gradients[name], places, len(found))
+            adagrad_step(weight, accumulator, found, summed, self._rate, self._eps)
 
     def set_learning_rate(self, rate: float) -> None:
-        for group in self._model.fused_optimizer.param_groups:
-            group["lr"] = rate
-        # This is what pushes the rate into the kernels, which read it during the forward pass.
-        self._model.fused_optimizer.zero_grad()
-
-    def step(self) -> None:
-        """Do nothing, since the backward pass has already updated the rows."""
+        self._rate = rate
+        for _, kernel in self._kernels if self._fused else ():
+            kernel.set_learning_rate(rate)
 
     def state(self) -> dict[str, Tensor]:
         return self._state
-
-
-def _configs(collection: Any) -> list[EmbeddingConfig]:
-    return collection.embedding_configs()

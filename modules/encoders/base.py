@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ...data.errors import QuorankError
+from ..ops.fused import take
 from ..registry import ENCODERS
 from ..settings import ModelSettings
 
@@ -30,7 +31,8 @@ class History(NamedTuple):
 
     def at_last(self, states: Tensor) -> Tensor:
         """Pick [S, 1, width] from [S, L, width], at each sequence's last event."""
-        return states.gather(1, (self.lengths - 1)[:, None, None].expand(-1, 1, states.shape[2]))
+        firsts = states.shape[1] * torch.arange(states.shape[0], device=states.device)
+        return take(states.flatten(0, 1), (firsts + self.lengths - 1)[:, None])
 
     def visible(self, last_only: bool) -> Tensor:
         """Return which positions each query may read: [S, 1, L] for the last events, or [1, L, L] for all of them."""

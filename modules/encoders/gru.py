@@ -13,9 +13,11 @@ import torch
 from numba import njit
 from torch import Tensor, nn
 
+from ...data.devices import eager_on_cpu
 from ...data.jagged import ranges
-from ..ops.fused import arrays, eager_on_cpu, take
+from ..ops.fused import arrays, take
 from ..ops.products import linear, outer_sum
+from ..ops.recurrence import recur
 from .base import History
 
 _kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract", "nsz"})
@@ -41,14 +43,22 @@ class GRU(nn.GRU):
             return then(history.at_last(states) if last_only else states)
         starts, sources, packed_rows, last = _pack(history.lengths.numpy(), history.vectors.shape[1])
         vectors = take(history.vectors.flatten(0, 1), torch.from_numpy(sources))
-        input_weight, weight, input_bias, bias = cast(list[Tensor], self.all_weights[0])
+        input_weight, weight, input_bias, bias = self._parts()
         inputs = linear(vectors, input_weight), input_bias, weight, bias
         states = _Recurrence.apply(*inputs, starts) if torch.is_grad_enabled() else _recur(*inputs, starts, False)[2]
         if last_only:
             return then(take(states, torch.from_numpy(last)))
         return take(then(states), torch.from_numpy(packed_rows))
 
+    def _parts(self) -> list[Tensor]:
+        return cast(list[Tensor], [self.weight_ih_l0, self.weight_hh_l0, self.bias_ih_l0, self.bias_hh_l0])
+
     def _stock(self, vectors: Tensor) -> Tensor:
+        if torch.is_grad_enabled() and not torch.jit.is_tracing() and not torch.compiler.is_exporting():
+            input_weight, weight, input_bias, bias = self._parts()
+            return recur(linear(vectors.transpose(0, 1), input_weight, input_bias).float(), weight, bias)[0].transpose(
+                0, 1
+            )
         if not vectors.is_cuda:
             return self(vectors)[0]
         # cuDNN would run in float16 under any autocast, with no loss scaling, and otherwise in TF32.

@@ -8,17 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ...data.devices import eager_on_cpu
 from ...data.hashing import distinct
 from . import kernels
 from .products import outer_sum, product
 
 Kernel = Callable[..., None]
 _AVOIDED = -1e4
-
-
-def eager_on_cpu(x: Tensor) -> bool:
-    """Return whether `x` is on a CPU and outside tracing and compiling, which need stock operations."""
-    return x.is_cpu and not torch.compiler.is_compiling() and not torch.jit.is_tracing()
+_FEW_ROWS = 64
 
 
 def arrays(*tensors: Tensor) -> list[np.ndarray]:
@@ -26,22 +23,43 @@ def arrays(*tensors: Tensor) -> list[np.ndarray]:
     return [tensor.contiguous().numpy(force=True) for tensor in tensors]
 
 
+@torch.library.custom_op("quorank::sum_rows", mutates_args=())
+def _sum_rows_in_order(rows: Tensor, indices: Tensor, count: int) -> Tensor:
+    """The compiler cannot look into this, where it would add by atomics, in any order."""
+    if count > _FEW_ROWS:
+        return torch.ops.aten.embedding_dense_backward(rows, indices, count, -1, False)
+    # That kernel adds up each row's share serially, which is slow where few rows have all of it.
+    chosen = torch.arange(count, device=rows.device)[:, None] == indices
+    return torch.mm(chosen.to(rows.dtype), rows, out=rows.new_empty(count, rows.shape[1]))
+
+
+_sum_rows_in_order.register_fake(lambda rows, indices, count: rows.new_empty(count, rows.shape[1]))
+
+
+def sum_rows(rows: Tensor, indices: Tensor, count: int) -> Tensor:
+    """Add [n, D] rows up into the [count, D] at their [n] indices, in an order that is always the same."""
+    if not eager_on_cpu(rows) or rows.dtype != torch.float32:
+        return _sum_rows_in_order(rows, indices, count)
+    sums = rows.new_zeros(count, rows.shape[1])
+    kernels.add_rows(*arrays(sums, indices, rows))
+    return sums
+
+
 class _Take(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor, indices: Tensor) -> Tensor:
-        ctx.indices, ctx.shape = indices, table.shape
+        ctx.save_for_backward(indices)
+        ctx.count = table.shape[0]
         return table.index_select(0, indices)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        grad_table = gradients[0].new_zeros(ctx.shape)
-        kernels.add_rows(*arrays(grad_table, ctx.indices, gradients[0]))
-        return grad_table, None
+        return sum_rows(gradients[0], ctx.saved_tensors[0], ctx.count), None
 
 
 def take(table: Tensor, indices: Tensor) -> Tensor:
-    """Return `table[indices]`, with a backward pass that is quick and deterministic on a CPU."""
-    if table.requires_grad and table.dtype == torch.float32 and eager_on_cpu(table):
+    """Return `table[indices]`, with a backward pass that is quick and deterministic."""
+    if table.requires_grad and torch.is_grad_enabled() and not torch.jit.is_tracing():
         return _Take.apply(table, indices.flatten()).view(*indices.shape, table.shape[1])
     return torch.embedding(table, indices)
 
@@ -142,7 +160,7 @@ def distinct_rows(rows: Tensor, bound: int) -> tuple[Tensor, Tensor]:
 
 def adagrad_step(weight: Tensor, accumulator: Tensor, rows: Tensor, gradient: Tensor, rate: float, eps: float) -> None:
     """Apply row-wise Adagrad in place to [n] distinct `rows`, whose gradient is [n, D]."""
-    if weight.is_cpu:
+    if eager_on_cpu(weight):
         kernels.adagrad(rate, eps, *arrays(weight, accumulator, rows, gradient))
         return
     accumulator.index_add_(0, rows, gradient.square().mean(1))

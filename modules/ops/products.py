@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ...data.devices import eager_on_cpu
+
 _ROWS = 64
 _LONG_TABLE = 4096
 """From so many rows on, one product is worth a kernel of its own."""
@@ -76,7 +78,7 @@ class _Product(torch.autograd.Function):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Do as `functional.linear` does."""
-    eager = x.is_cpu and not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
+    eager = eager_on_cpu(x) and not torch.is_autocast_enabled("cpu")
     if not (_SLOW_MKL and eager and x.requires_grad):
         return functional.linear(x, weight, bias)
     result = _Product.apply(x.flatten(0, -2), weight)

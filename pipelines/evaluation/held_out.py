@@ -28,7 +28,7 @@ _VALIDATED_PAIRS = 1 << 32
 
 def scorer_of(run: Run, world: World, models: Sequence[Model]) -> Scorer:
     """Make the scorer of some of a run's models."""
-    return Scorer(models, build_collator(run.spec, run.data.catalogue, run.folder), world.device)
+    return Scorer(models, build_collator(run.spec, run.data.catalogue, run.folder, ranks=world.ranks), world.device)
 
 
 def held_out_batch_size(run: Run, world: World) -> int:

@@ -6,8 +6,10 @@ import torch
 
 from ...data.errors import QuorankError
 from ...data.hashing import key_of
+from ...modules.embeddings.exchange import Exchange
 from ...modules.embeddings.placement import INSTALL_TORCHREC, has_torchrec, sharded_tables
-from ...modules.embeddings.tables import ReplicatedTables, Tables, held_rows
+from ...modules.embeddings.replicated import ReplicatedTables
+from ...modules.embeddings.tables import Tables, held_rows
 from ...modules.model import Model
 from ..runtime.gpus import require_fbgemm_kernels
 from ..runtime.world import World
@@ -41,13 +43,15 @@ def build_tables(run: Run, world: World) -> Tables:
     # A row's gradient under a mean loss shrinks with the batch, so a fixed epsilon would damp large batches.
     eps = settings.embedding.damping / run.batch_size(settings.stages[0])
     others = [table for layout in layouts for table in layout.tables if table not in sharded]
-    replicated = ReplicatedTables.create(others, settings.seed, world.device, world.ranks == 1, eps)
-    if not sharded:
-        return Tables(replicated)
-    require_fbgemm(world.device)
-    from ...modules.embeddings.sharded import ShardedTables
+    replicated = ReplicatedTables.create(others, settings.seed, world.device, eps)
+    shards = None
+    if sharded:
+        require_fbgemm(world.device)
+        from ...modules.embeddings.sharded import ShardedTables
 
-    return Tables(replicated, ShardedTables(sharded, settings.seed, world.device, world.place.local_ranks, eps))
+        shards = ShardedTables(sharded, settings.seed, world.device, world.place.local_ranks, eps)
+    alone = world.ranks == 1 and shards is None
+    return Tables(replicated, None if alone else Exchange(replicated, shards, world.device, world.control))
 
 
 def build_model(run: Run, world: World) -> Model:

@@ -103,4 +103,4 @@ def assign_fields(folder: Path, data: Dataset, layouts: Sequence[FieldLayout], s
             continue
         counts = training_counts(data, settings, PACKED if layout.members else layout.name)
         order = _member_indices(data.schema, layout.members) if layout.members else np.flatnonzero(counts[1:]) + 1
-        write_assignment(folder, layout.name, assign_rows(order, counts, layout.own_rows))
+        write_assignment(folder, layout.name, assign_rows(order, counts, layout.own_rows, layout.partition.divisors[0]))

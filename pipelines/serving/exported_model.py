@@ -20,7 +20,8 @@ from ...data.featurizer.featurizer import Featurizer
 from ...data.featurizer.item_file import ItemFile
 from ...data.schema import ITEM
 from ...modules.embeddings.codes import Codebook, CodedTable
-from ...modules.embeddings.tables import ReplicatedTables, Tables
+from ...modules.embeddings.replicated import ReplicatedTables
+from ...modules.embeddings.tables import Tables
 from ...modules.model import Model
 from ...modules.spec import ModelSpec
 from ..runs.migrations import migrate_weight_name

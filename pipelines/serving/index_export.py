@@ -40,7 +40,7 @@ def _requests(data: Dataset, max_history: int) -> Iterator[Requests]:
     """Yield a sample of the validation requests, or if there are none of the users' late training events."""
     stream = held_out_stream(data, "validation", max_history, _BATCH_SIZE, user_events=True)
     if not data.sizes("validation").targets.any():
-        stream = training_stream(data, EventOrder(max_history, per_user=1, user_events=True), None, _BATCH_SIZE, 0)
+        stream = training_stream(data, EventOrder(max_history, per_user=1, user_events=True), _BATCH_SIZE, 0)
     return map(stream.requests, range(min(stream.steps_per_epoch, _BATCHES)))
 
 

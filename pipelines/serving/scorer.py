@@ -13,6 +13,7 @@ from ...data.assignment import RowMap, read_assignment, with_fallbacks
 from ...data.batch import Batch, map_tensors
 from ...data.catalogue import Catalogue
 from ...data.collate import Collator, Field
+from ...data.devices import CPU
 from ...data.requests import PADDING, Requests, RequestSet
 from ...data.schema import ITEM, POPULARITY
 from ...modules.inputs import Embedded
@@ -22,7 +23,13 @@ from .item_cache import ItemCache
 
 
 def build_collator(
-    spec: ModelSpec, catalogue: Catalogue, folder: Path, in_memory: bool = False, new_items: int = 0
+    spec: ModelSpec,
+    catalogue: Catalogue,
+    folder: Path,
+    in_memory: bool = False,
+    new_items: int = 0,
+    device: torch.device = CPU,
+    ranks: int = 1,
 ) -> Collator:
     """Make the collator of the run or export in `folder`, whose files the caller has checked.
 
@@ -36,7 +43,7 @@ def build_collator(
             assignment = with_fallbacks(assignment, new_items)
         row_map = RowMap(assignment, layout.partition, tables)
         fields.append(Field(layout.name, spec.features_of(layout), layout.members, row_map))
-    return Collator(catalogue, fields, spec.has_candidate_rows, spec.schema.statistics is not None)
+    return Collator(catalogue, fields, spec.has_candidate_rows, spec.schema.statistics is not None, device, ranks)
 
 
 def positions_per_batch(device: torch.device) -> int:

@@ -13,7 +13,8 @@ from ..runs.progress import StageProgress
 from ..runs.run import Run
 from ..runtime.world import World
 from ..settings import Stage
-from .feed import Step
+from .compiled import CompiledLoss
+from .feed import Step, compiles
 from .running_mean import RunningMean, TableMean
 
 _MOST_STEPS_UNVALIDATED, _STEPS_TO_A_CLEAR_GAIN = 10_000, 520
@@ -45,6 +46,7 @@ class StageModule(pl.LightningModule):
         self._mean = RunningMean(self._trained) if self.stage_settings.running_mean else None
         tables = {f"tables.{name}": table for name, table in model.tables.state().items() if name.endswith(".weight")}
         self._table_mean = TableMean(tables) if self.stage_settings.table_mean and not self.base_frozen else None
+        self._loss = CompiledLoss(model, world.device) if compiles(run, world) else model.dense_loss
 
     def show_mean(self) -> None:
         """Put the tables' running mean into the model, if there is one, until the next step."""
@@ -76,13 +78,16 @@ class StageModule(pl.LightningModule):
         return self._adam
 
     def transfer_batch_to_device(self, batch: Step, device: torch.device, dataloader_idx: int) -> Step:
-        """Leave the batch as it is, since the feed has moved it a step ahead."""
+        """Leave the batch as it is, since the feed made it on the device."""
         return batch
 
     def on_train_batch_start(self, batch: Step, batch_idx: int) -> None:
         # The noise and the rates follow from the progress, so a checkpoint needs no generator or scheduler state.
         seed = key_of(self.settings.seed, self.stage, self.progress.step, self.world.rank)
-        (torch.cuda.manual_seed if self.world.device.type == "cuda" else torch.default_generator.manual_seed)(seed)
+        # A super-network draws its structure on the host, wherever it runs.
+        torch.default_generator.manual_seed(seed)
+        if self.world.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
         factor = self.stage_settings.decay**self.progress.decays
         if self.stage_settings.average != "none":
             factor *= 1 - 0.95 * (self.progress.step % self.validation_interval) / self.validation_interval
@@ -94,15 +99,21 @@ class StageModule(pl.LightningModule):
             self._table_mean.show(False)
 
     def training_step(self, step: Step) -> Tensor:
+        values = self.model.tables.look_up(step.batch.lookups)
         if step.following is not None:
-            self.model.tables.expect({name: lookup.rows for name, lookup in step.following.lookups.items()})
-        loss = self.model.summed_loss(step.batch)
-        # DDP and TorchRec both average over ranks, so this makes the gradient that of the global mean.
-        return loss * (self.world.ranks / step.global_size)
+            self.model.tables.expect(step.following.lookups)
+        # The ranks' gradients are summed, which makes them that of the global mean.
+        return self._loss(values, step.batch) / step.global_size
+
+    def on_after_backward(self) -> None:
+        for parameter in self._trained.values():
+            # Whether a weight takes a step must not depend on which requests this rank had.
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        self.model.tables.step([p.grad for p in self._trained.values() if p.grad is not None])
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)
-        self.model.tables.step()
         for mean in filter(None, (self._mean, self._table_mean)):
             mean.after_step(self.progress.step)
         self.progress.step += 1

@@ -30,17 +30,15 @@ class RunningMean:
     @torch.no_grad()
     def before_step(self, step: int) -> None:
         """Put the mean aside, and the iterates in its place."""
-        for parameter, iterate, mean in zip(self._parameters, self.iterates.values(), self._means, strict=True):
-            mean.copy_(parameter)
-            if step:
-                parameter.copy_(iterate)
+        torch._foreach_copy_(self._means, self._parameters)
+        if step:
+            torch._foreach_copy_(self._parameters, list(self.iterates.values()))
 
     @torch.no_grad()
     def after_step(self, step: int) -> None:
         """Put the new iterates aside, and the new mean in their place."""
-        for parameter, iterate, mean in zip(self._parameters, self.iterates.values(), self._means, strict=True):
-            iterate.copy_(parameter)
-            parameter.lerp_(mean, max(1 - _RECENCY / (step + 1), 0.0))
+        torch._foreach_copy_(list(self.iterates.values()), self._parameters)
+        torch._foreach_lerp_(self._parameters, self._means, max(1 - _RECENCY / (step + 1), 0.0))
 
 
 def _copy_of(table: Any) -> Tensor:

@@ -28,7 +28,7 @@ from .callbacks.supervisor import Supervisor
 from .coding import code_items
 from .feed import Feed
 from .module import StageModule
-from .strategy import TorchRecStrategy
+from .strategy import TorchRecStrategy, reproducible
 
 logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
 
@@ -81,8 +81,6 @@ class _Schedule:
             self._begin(stage)
         if stage == "adapter":
             add_adapter(model, run)
-        if run.settings.trainer.compiles(world.device.type):
-            model.compile_dense()
         progress, settings = self.progress.stages[stage], run.settings.of(stage)
         module = StageModule(model, stage, run, progress, world)
         if resuming and latest:
@@ -110,7 +108,8 @@ class _Schedule:
             # A limit that was lowered past this point still leaves one step, which validates and ends the stage.
             with warnings.catch_warnings(), closing(feed.steps(progress.step, max(limit, progress.step + 1))) as steps:
                 warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
-                self._trainer(callbacks).fit(module, steps)
+                with reproducible(world.device):
+                    self._trainer(callbacks).fit(module, steps)
         self.checkpoints.wait()
         while progress.ended and not progress.finished:
             (combine_snapshots if progress.snapshots else code_items)(model, stage, progress, run, world)

@@ -1,11 +1,13 @@
-"""A Lightning strategy for models with TorchRec shards: DDP for the dense part, and hands off the rest."""
+"""A Lightning strategy for models with TorchRec shards: data-parallel ranks, with hands off their tables."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, cast
 
 import pytorch_lightning as pl
+import torch
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy
-from torch.nn.parallel import DistributedDataParallel
 
 from ..runtime.world import World
 
@@ -35,9 +37,10 @@ class _StartedRanks(LightningEnvironment):
 
 
 class TorchRecStrategy(DDPStrategy):
-    """This strategy wraps only the dense part of a model in DDP.
+    """This is DDP in which the dense gradients share one all-reduce with those of the replicated tables.
 
-    The stock one would move the model, and send rank 0's shards to every rank.
+    The stock strategy would move the model, and send rank 0's shards to every rank. Its wrapper adds two collectives
+    to a step, and orders its sums by the steps that it has seen, so that a resumed run would round differently.
     """
 
     def __init__(self, world: World) -> None:
@@ -62,11 +65,26 @@ class TorchRecStrategy(DDPStrategy):
         """Do nothing, since the model was built on its device."""
 
     def configure_ddp(self) -> None:
-        if self._world.ranks > 1:
-            # A rank with no history in its batch skips the encoder. Looking for unused parameters also stops DDP
-            # from reordering its buckets after the first step, which would make a resumed run round differently.
-            self.model = DistributedDataParallel(self.model, forward_sync_buffers=False, find_unused_parameters=True)
+        """Do nothing, since every rank built the same weights, and the model's tables exchange all gradients."""
 
     def teardown(self) -> None:
         """Leave the model on its device for the next stage."""
-        self.model = self.lightning_module
+
+
+@contextmanager
+def reproducible(device: torch.device) -> Iterator[None]:
+    """Have a GPU add in a fixed order, and convolve in full float32 in both passes. A CPU does so as it is."""
+    if device.type != "cuda":
+        yield
+        return
+    memory: Any = torch.utils.deterministic
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    fills, memory.fill_uninitialized_memory = memory.fill_uninitialized_memory, False
+    # An encoder of the user's own may need an operation that has no such form.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+            yield
+    finally:
+        torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+        memory.fill_uninitialized_memory = fills

@@ -18,7 +18,11 @@ def test_the_loss_and_its_gradients_are_those_of_a_corrected_softmax(monkeypatch
     positives, drawn, log_chances = torch.randint(40, (requests,)), torch.randperm(40)[:30], -torch.rand(30)
     avoided = (drawn == positives[:, None]) | (torch.rand(requests, 30) < 0.2)
     avoided[:1] = True
-    batch = SimpleNamespace(negatives=SharedNegatives(drawn, log_chances, avoided), candidates=positives[:, None])
+    batch = SimpleNamespace(
+        mask=torch.ones(requests, 1, dtype=bool),
+        negatives=SharedNegatives(drawn, log_chances, avoided),
+        candidates=positives[:, None],
+    )
     loss, expected = catalogue_loss(users, items, items, batch, 0.1), 0 * (users.sum() + items.sum()).double()
     for user, positive, gone in zip(users.double(), positives, avoided, strict=True):
         weights = (items.double() @ user).exp()

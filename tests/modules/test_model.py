@@ -4,14 +4,13 @@ import equations
 import numpy as np
 import pytest
 import torch
-from helpers import small
+from helpers import small, with_negatives, with_users_events
 
 from quorank.data.loading.blocks import EventOrder
-from quorank.data.loading.pools import Pools
-from quorank.data.loading.sampler import Sampler
 from quorank.data.loading.stream import training_stream
 from quorank.data.requests import PADDING
-from quorank.modules.embeddings.tables import ReplicatedTables, Tables
+from quorank.modules.embeddings.replicated import ReplicatedTables
+from quorank.modules.embeddings.tables import Tables
 from quorank.modules.model import Model
 from quorank.modules.ops.fused import Dropout
 from quorank.pipelines.runs.planning import plan_run
@@ -23,7 +22,7 @@ def build(data, folder, overrides=None):
     run.write()
     torch.manual_seed(0)
     every = [table for layout in run.spec.layouts for table in layout.tables]
-    model = Model(run.spec, Tables(ReplicatedTables.create(every, 0, torch.device("cpu"), False, 1e-6)))
+    model = Model(run.spec, Tables(ReplicatedTables.create(every, 0, torch.device("cpu"))))
     model.add_adapter(run.settings.adapter)
     return model.eval(), build_collator(run.spec, data.catalogue, run.folder)
 
@@ -36,8 +35,8 @@ def shake(module):
 
 def some_requests(data, shared, size=24):
     """With candidate sets of several sizes, and a request with no history."""
-    sampler = Sampler(Pools.read(data.folder / "pools"), 6)
-    requests = training_stream(data, EventOrder(8, shared), sampler, size, seed=0).requests(3)
+    stream = training_stream(data, with_users_events(EventOrder(8, shared)), size, seed=0)
+    requests = with_negatives(data, 6)(stream.requests(3))
     candidates, end = requests.candidates.copy(), requests.end.copy()
     candidates[np.arange(7) >= 2 + np.arange(len(requests))[:, None] % 6] = PADDING
     end[5] = 0
@@ -48,8 +47,8 @@ def some_requests(data, shared, size=24):
 @pytest.mark.parametrize(("head", "loss"), [("mlp_dot", "softmax"), ("mlp", "bce")])
 @pytest.mark.parametrize("adapted", [False, True])
 def test_scores_loss_and_gradients_equal_the_plain_equations(data, tmp_path, monkeypatch, encoder, head, loss, adapted):
-    monkeypatch.setattr("quorank.data.collate._PASS_COST", 4)
-    monkeypatch.setattr("quorank.data.collate._STEP_COST", 0)
+    monkeypatch.setattr("quorank.data.buckets._PASS_COST", 4)
+    monkeypatch.setattr("quorank.data.buckets._STEP_COST", 0)
     model, collator = build(data, tmp_path, {"model.encoder": encoder, "model.head": head, "model.loss": loss})
     shake(model)
     requests = some_requests(data, shared=not adapted)
@@ -76,7 +75,7 @@ def test_scores_loss_and_gradients_equal_the_plain_equations(data, tmp_path, mon
     named = {f"tables.{name}.weight": weight for name, weight in zip(tables.names, tables.weights, strict=True)}
     for name, parameter in (named | dict(model.named_parameters())).items():
         if name in weights and weights[name].grad is not None:
-            torch.testing.assert_close(parameter.grad.double(), weights[name].grad, atol=2e-4, rtol=1e-4)
+            torch.testing.assert_close(parameter.grad.to_dense().double(), weights[name].grad, atol=2e-4, rtol=1e-4)
 
 
 ABLATIONS = [{}, {"summary": "mean"}, {"film": False}, {"patches": "none"}, {"patches": "generated"}, {"slots": 3}]

@@ -123,8 +123,7 @@ def test_training_hides_popular_ids_too_where_items_have_vectors(shop, model):
     for folder, expected in {shop: 0.25, model: 0}.items():
         collator = Ranker.load(folder).scorer.collator
         items = np.flatnonzero(collator.catalogue.counts("item"))
-        values = {"item": collator.catalogue.values(collator._features["item"], items)}
-        popularity = collator._embeddable(values, IdDropout(key=0, rare=1e-9, history=0)).lookups["popularity"]
+        popularity = collator.of_items(items, IdDropout(key=0, rare=1e-9, history=0)).lookups["popularity"]
         assert (popularity.rows[popularity.inverse] == 0).float().mean() == pytest.approx(expected, abs=0.08)
 
 

@@ -23,7 +23,8 @@ class Meter(pl.Callback):
     def restart(self) -> None:
         """Reset the sums, and start timing a new interval."""
         self._loss = torch.zeros((), device=self._world.device)
-        self._steps = self._requests = self._fallbacks = 0
+        self._fallbacks = torch.zeros((), dtype=torch.int64, device=self._world.device)
+        self._steps = self._requests = 0
         self._waited, self._since = 0.0, time.perf_counter()
 
     def on_train_batch_end(
@@ -32,7 +33,8 @@ class Meter(pl.Callback):
         self._loss += outputs["loss"]
         self._steps += 1
         self._requests += batch.global_size
-        self._fallbacks += batch.fallbacks
+        if batch.fallbacks is not None:
+            self._fallbacks += batch.fallbacks
         self._waited += batch.waited
 
     def is_finite(self) -> bool:
@@ -46,11 +48,11 @@ class Meter(pl.Callback):
             torch.cuda.max_memory_allocated() if on_gpu else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         )
         loss, waited, fallbacks, memories = self._world.gather_numbers(
-            float(self._loss), self._waited, self._fallbacks, memory
+            float(self._loss), self._waited, int(self._fallbacks), memory
         ).T
         seconds = time.perf_counter() - self._since
         return {
-            "loss": float(loss.mean()) / self._steps,
+            "loss": float(loss.sum()) / self._steps,
             "requests_per_second": self._requests / seconds,
             "loader_wait_share": float(waited.max()) / seconds,
             "checkpoint_stall_seconds": self.saving_seconds,

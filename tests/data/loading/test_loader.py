@@ -4,19 +4,17 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 import pytest
-from helpers import prepared
+from helpers import prepared, with_negatives, with_users_events
 
 from quorank.data.dataset import Dataset
 from quorank.data.loading.blocks import EventOrder
 from quorank.data.loading.epoch import EpochPlan
-from quorank.data.loading.pools import Pools
-from quorank.data.loading.sampler import Sampler
 from quorank.data.loading.stream import held_out_stream, prefetch, training_stream
 from quorank.data.synthetic import write_synthetic_log
 
 
 def stream_of(data, order, batch_size, seed=0, rank=0, ranks=1):
-    return training_stream(data, order, Sampler(Pools.read(data.folder / "pools"), 5), batch_size, seed, rank, ranks)
+    return training_stream(data, with_users_events(order), batch_size, seed, rank, ranks)
 
 
 def as_tuples(requests):
@@ -32,7 +30,10 @@ def epoch(data, order, number, ranks=1, workers=0, seed=0):
     streams = [stream_of(data, order, 500, seed, rank, ranks) for rank in range(ranks)]
     steps = range(number * streams[0].steps_per_epoch, (number + 1) * streams[0].steps_per_epoch)
     parts = zip(*(prefetch(stream.requests, steps, workers) for stream in streams), strict=True)
-    return [[request for part in step for request in as_tuples(part)] for step in parts]
+    drawn = with_negatives(data, 5)
+    return [
+        [one for part in own for one in as_tuples(drawn(part, step))] for step, own in zip(steps, parts, strict=True)
+    ]
 
 
 @pytest.fixture(scope="module")

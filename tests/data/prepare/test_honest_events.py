@@ -4,14 +4,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import held_out_requests, ids_of, prepared, sequences, small
+from helpers import held_out_requests, ids_of, prepared, sequences, small, with_negatives, with_users_events
 
 from quorank.data.dataset import FINAL, Dataset
 from quorank.data.errors import QuorankError
 from quorank.data.featurizer.event_log import EventLog
 from quorank.data.featurizer.featurizer import Featurizer
 from quorank.data.loading.blocks import EventOrder
-from quorank.data.loading.sampler import training_sampler
 from quorank.data.loading.stream import training_stream
 from quorank.data.prepare.prepare import prepare_fold
 from quorank.data.requests import NUMBERS
@@ -41,8 +40,9 @@ def shuffled(log):
 
 
 def training_requests(data, order):
-    stream = training_stream(data, order, training_sampler(data, 5), 64, seed=0)
-    return map(stream.requests, range(stream.steps_per_epoch))
+    stream = training_stream(data, with_users_events(order), 64, seed=0)
+    drawn = with_negatives(data, 5)
+    return (drawn(stream.requests(step), step) for step in range(stream.steps_per_epoch))
 
 
 @pytest.mark.parametrize("split", ["last", "time"])

@@ -13,7 +13,8 @@ from quorank.data.partition import Partition
 from quorank.modules.embeddings.layout import Demand, Table, plan_layouts
 from quorank.modules.embeddings.placement import sharded_tables
 from quorank.modules.embeddings.qr import QREmbedding, QREmbeddingBag, QRFeatures
-from quorank.modules.embeddings.tables import ReplicatedTables, initialise
+from quorank.modules.embeddings.replicated import ReplicatedTables, initialise
+from quorank.modules.embeddings.tables import Tables
 from quorank.modules.settings import EmbeddingSettings
 
 COMBINERS = ["sum", "product", "concat", "features", "path"]
@@ -173,11 +174,12 @@ def test_a_row_starts_the_same_in_any_shard():
     assert len(whole.unique(dim=0)) == len(whole)
 
 
-@pytest.mark.parametrize("sparse", [True, False])
-def test_replicated_tables_follow_row_wise_adagrad(sparse):
+@pytest.mark.parametrize("loops", [True, False])
+def test_replicated_tables_follow_row_wise_adagrad(monkeypatch, loops):
+    monkeypatch.setattr("quorank.data.devices.CPU_LOOPS", loops)
     rng = np.random.default_rng(0)
     expected, accumulator = rng.normal(size=(6, 4)), np.zeros(6)
-    tables = ReplicatedTables({"t": torch.tensor(expected).float()}, sparse, eps=0.01)
+    tables = Tables(ReplicatedTables({"t": torch.tensor(expected).float()}, eps=0.01))
     tables.set_learning_rate(0.1)
     for rows in ([0, 3], [3, 5, 1], []):
         gradient = rng.normal(size=(len(rows), 4))

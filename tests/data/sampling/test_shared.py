@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
+import torch
 from helpers import prepared
 
 from quorank.data.jagged import Jagged
 from quorank.data.loading.blocks import EventOrder
 from quorank.data.loading.pools import Pools
-from quorank.data.loading.shared_negatives import SharedSampler
 from quorank.data.loading.stream import training_stream
+from quorank.data.sampling.shared import SharedSampler
 
 
 def sampler_of(counts, draws, repeats=False):
@@ -31,8 +32,11 @@ def test_a_small_catalogue_is_taken_whole():
 
 
 @pytest.mark.parametrize("repeats", [False, True])
-@pytest.mark.parametrize("shared", [False, True])
-def test_a_request_avoids_its_own_moment_and_without_repeats_all_before_it(tmp_path, repeats, shared):
+@pytest.mark.parametrize(("shared", "loops"), [(False, True), (True, True), (True, False)])
+def test_a_request_avoids_its_own_moment_and_without_repeats_all_before_it(
+    tmp_path, monkeypatch, repeats, shared, loops
+):
+    monkeypatch.setattr("quorank.data.devices.CPU_LOOPS", loops)
     rng = np.random.default_rng(0)
     log = {
         "user_id": rng.integers(0, 30, 900),
@@ -46,14 +50,14 @@ def test_a_request_avoids_its_own_moment_and_without_repeats_all_before_it(tmp_p
         for own, column in ((users, "user_id"), (items, "item_id"))
     )
     events = np.unique(np.stack([user, log["timestamp"], item], 1), axis=0)
-    stream = training_stream(data, EventOrder(4, shared, user_events=True), None, 100, seed=1)
+    stream = training_stream(data, EventOrder(4, shared, user_events=True), 100, seed=1)
     sampler = sampler_of(data.catalogue.counts("item"), 40, repeats)
     for step in range(stream.steps_per_epoch):
         requests = stream.requests(step)
-        draw = sampler.draw(requests, step)
+        draw = sampler.draw(requests, step, torch.device("cpu"))
         for row in range(len(requests)):
             own = events[events[:, 0] == requests.user[row]]
             now = own[requests.past_events[row], 1]
             expected = own[own[:, 1] == now if repeats else own[:, 1] <= now, 2]
             assert requests.candidates[row, 0] in expected
-            assert (draw.avoided[row] == np.isin(draw.items, expected)).all()
+            assert (draw.avoided[row].numpy() == np.isin(draw.items, expected)).all()

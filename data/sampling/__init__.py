@@ -1,0 +1,1 @@
+"""Training's negatives, drawn on the device that the model is on."""
