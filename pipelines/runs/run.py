@@ -276,10 +276,6 @@ class Run:
         """Return the number of requests in a step of a stage, over all ranks."""
         return self.pace(stage).batch_size
 
-    def learning_rates(self, stage: Stage) -> tuple[float, float]:
-        """Return the rates of the dense layers and of the tables."""
-        return self.pace(stage).learning_rate, self.pace(stage).table_learning_rate
-
     def progress(self) -> Progress:
         """Read its progress from the latest checkpoint."""
         return latest_progress(self.checkpoints)

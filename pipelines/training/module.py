@@ -28,7 +28,7 @@ class StageModule(pl.LightningModule):
         self.model, self.progress, self.world = model, progress, world
         self.stage: Stage = stage
         self.settings = settings = run.settings
-        self.stage_settings, self._rates = settings.of(stage), run.learning_rates(stage)
+        self.stage_settings, self._pace = settings.of(stage), run.pace(stage)
         self.base_frozen = stage == "adapter" and settings.adapter.schedule == "frozen"
         model.tables.freeze(self.base_frozen)
         model.network.requires_grad_(not self.base_frozen)
@@ -88,11 +88,11 @@ class StageModule(pl.LightningModule):
         torch.default_generator.manual_seed(seed)
         if self.world.device.type == "cuda":
             torch.cuda.manual_seed(seed)
-        factor = self.stage_settings.decay**self.progress.decays
+        factor = self.stage_settings.decay**self.progress.decays * self._pace.warmup_factor(self.progress.step)
         if self.stage_settings.average != "none":
             factor *= 1 - 0.95 * (self.progress.step % self.validation_interval) / self.validation_interval
-        self._adam.param_groups[0]["lr"] = factor * self._rates[0]
-        self.model.tables.set_learning_rate(factor * self._rates[1])
+        self._adam.param_groups[0]["lr"] = factor * self._pace.learning_rate
+        self.model.tables.set_learning_rate(factor * self._pace.table_learning_rate)
         if self._mean:
             self._mean.before_step(self.progress.step)
         if self._table_mean:
