@@ -1,6 +1,7 @@
 """All that is known about ids: vocabularies, training counts and attributes. An export carries a copy."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from pathlib import Path
 
 import numpy as np
@@ -68,6 +69,12 @@ class Catalogue:
             parts[part][items] = array
         self._arrays |= {f"{feature.name}.{part}": _read_only(array) for part, array in parts.items()}
         return changed
+
+    def with_arrays(self, arrays: Mapping[str, np.ndarray]) -> "Catalogue":
+        """Return a catalogue that has other content in some arrays, and shares all the rest with this one."""
+        other = copy(self)
+        other._arrays = self._arrays | {name: _read_only(array) for name, array in arrays.items()}
+        return other
 
     def save(self, name: str, array: np.ndarray) -> None:
         """Store an array. Its name begins with its field's, by which an export knows what to copy."""

@@ -106,7 +106,16 @@ def evaluate(command: Namespace) -> None:
 
     options = options_of(RequestFormat, command)
     show = (lambda result: print(result.model_dump_json(indent=1))) if command.json else display.evaluation
-    evaluate(command.run, command.requests, command.devices, command.split, command.report, options, show)
+    evaluate(
+        command.run,
+        command.requests,
+        command.devices,
+        command.split,
+        command.report,
+        options,
+        show,
+        importance=command.importance,
+    )
     if is_first_process() and not command.json:
         page = report_path(command.run, command.report)
         print(f"The full report: {page}" if page else "The run is read-only; for the full report, give --report FILE.")

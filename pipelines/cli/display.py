@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ...data.transforms import LIST_FILE, FeatureList
-from ..evaluation.results import GAIN, NO_HISTORY, Evaluation, Scores, later_training_note, title_of
+from ..evaluation.results import GAIN, NO_HISTORY, NOTABLE_PSI, Evaluation, Scores, later_training_note, title_of
 
 if TYPE_CHECKING:
     from ...data.dataset import Report
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 
 _METRICS_A_TABLE = 8
+_NAMED = 5
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -121,6 +122,10 @@ def evaluation(result: Evaluation) -> None:
     if result.catalogue:
         print(f"\n{result.catalogue.requests:,} requests among all items")
         _scores(result.catalogue)
+    if result.importance:
+        print(f"Scores depend most on: {'; '.join(list(result.importance.features)[:_NAMED])}.")
+    if drifted := [f"{name} (PSI {own.psi:.2f})" for name, own in result.drift.items() if own.psi > NOTABLE_PSI]:
+        print(f"Drifted far from the training data: {'; '.join(drifted[:_NAMED])}.")
     if result.later_training_share:
         print(later_training_note(result.later_training_share))
 

@@ -157,6 +157,12 @@ def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argum
     evaluate.add_argument("--split", choices=("validation", "test"), default="test")
     evaluate.add_argument("--report", type=Path, metavar="FILE.html", help="By default RUN/report.html.")
     evaluate.add_argument("--json", action="store_true", help="Print every figure as JSON.")
+    evaluate.add_argument(
+        "--importance",
+        type=int,
+        metavar="N",
+        help="Requests for feature importance. By default 200 to 2,000.",
+    )
     _add_options(evaluate, RequestFormat)
 
     compare = command(

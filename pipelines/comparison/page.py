@@ -2,7 +2,8 @@
 
 from html import escape
 
-from ..evaluation.pages import bars, page, table
+from ..evaluation.charts import bars
+from ..evaluation.pages import page, table
 from ..evaluation.results import title_of
 from .results import DIFFERENCE, Comparison
 from .summary import signed, slices_with, summary_tables

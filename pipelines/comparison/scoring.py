@@ -11,7 +11,8 @@ from ...data.jagged import Jagged
 from ...data.requests import FURTHER_LABELS, PADDING, WEIGHT, Requests, Values, take_values
 from ..evaluation.baselines import slices_of
 from ..evaluation.catalogue import metrics_of, model_system, offered_by, positives_of
-from ..evaluation.sample import Sample, subset
+from ..evaluation.sample import Sample
+from ..explanation.edits import subset, unpadded
 from .contender import Contender
 from .results import Cost
 from .sources import RequestSource
@@ -47,7 +48,7 @@ def score(model: Contender, source: RequestSource, left_out: np.ndarray, keep_se
     """Score all requests but those whose keys are `left_out`. Unless `keep_seen` is None, also recommend for them."""
     system = None if keep_seen is None else model_system(model.scorer, model.manifest.adapter_reorders)
     keys, labels, targets, scores, slices, lists, seen = [], [], [], [], [], [], 0
-    sample = Sample(_TIMED_REQUESTS)
+    sample = Sample(_TIMED_REQUESTS, model.spec.max_history)
     for requests, own in source.batches(model):
         mask, values = requests.candidates != PADDING, requests.features.get("candidate", {})
         keys.append(own)
@@ -55,7 +56,7 @@ def score(model: Contender, source: RequestSource, left_out: np.ndarray, keep_se
         targets.append({key: values[key] for key in (FURTHER_LABELS, WEIGHT) if key in values})
         scores.append(model.scorer.score(requests, True))
         slices.append(slices_of(model.spec.schema, model.catalogue, requests))
-        sample.add(requests, own)
+        sample.add(unpadded(requests), own)
         if system and seen < source.on_catalogue:
             items, judged = offered_by(system, requests, bool(keep_seen)), (positives_of(requests) > 0) & ~left_out[own]
             lists.append(Lists(own[judged], items[judged, :TOP], metrics_of(items, requests)[judged]))

@@ -10,11 +10,11 @@ from ...data.jagged import Jagged
 from ...data.requests import PADDING, Requests
 from ...data.schema import ITEM
 from ..runtime.world import World
-from ..serving.retrieval import REORDERED, exact_search, top_items, with_candidates
+from ..serving.retrieval import REORDERED, exact_search, reordered, top_items, with_candidates
 from ..serving.scorer import Scorer
 from ..serving.search import ExactSearch
 from .evaluator import ALL, Means, merged
-from .results import Scores
+from .results import ADAPTED, BASE, Scores
 
 METRICS = ("ndcg@10", "hr@10", "ndcg@100", "hr@100")
 EVALUATED_PAIRS = 1 << 35
@@ -73,12 +73,31 @@ def judged(system: System, requests: Requests, keep_seen: bool) -> np.ndarray:
     return metrics_of(offered_by(system, requests, keep_seen), requests)
 
 
+class CatalogueMeans:
+    """These are the metrics of systems among all items, on the requests that have a positive."""
+
+    def __init__(self, systems: Mapping[str, System], keep_seen: bool, adapted: Scorer | None = None) -> None:
+        """An `adapted` scorer that has the very base of the system `base` reorders its lists, and needs no search."""
+        self._systems, self._keep_seen, self._adapted, self._means = systems, keep_seen, adapted, Means(METRICS)
+
+    def update(self, requests: Requests) -> None:
+        """Add a batch. With sharded tables every rank must call it together."""
+        lists = {name: offered_by(system, requests, self._keep_seen) for name, system in self._systems.items()}
+        if self._adapted:
+            lists[ADAPTED] = reordered(self._adapted, requests, lists[BASE], REORDERED, adapt=True).items
+        measured = {name: metrics_of(items, requests) for name, items in lists.items()}
+        self._means.add(measured, np.minimum(positives_of(requests), 1.0), {})
+
+    def compute(self, world: World) -> Scores | None:
+        """Return the metrics over all ranks, each of which must call it."""
+        return merged(self._means, world).compute().get(ALL)
+
+
 def measure_catalogue(
     systems: Mapping[str, System], stream: Iterable[Requests], keep_seen: bool, world: World
 ) -> Scores | None:
-    """Measure systems on the requests that have a positive, over all ranks."""
-    means = Means(METRICS)
+    """Measure systems on a stream of requests, over all ranks."""
+    means = CatalogueMeans(systems, keep_seen)
     for requests in stream:
-        measured = {name: judged(system, requests, keep_seen) for name, system in systems.items()}
-        means.add(measured, np.minimum(positives_of(requests), 1.0), {})
-    return merged(means, world).compute().get(ALL)
+        means.update(requests)
+    return means.compute(world)

@@ -13,7 +13,10 @@ from ..runs.run import Run, run_folder, validated_folder
 from ..runs.tracker import log_summary
 from ..runtime.launch import launch
 from ..settings import TrainerSettings
+from .report import render_report
 from .results import Evaluation
+
+_MOST_FOR_IMPORTANCE = 100_000
 
 
 def evaluate(
@@ -24,12 +27,18 @@ def evaluate(
     report: str | Path | None = None,
     options: RequestFormat | None = None,
     show: Callable[[Evaluation], None] | None = None,
+    *,
+    importance: int | None = None,
 ) -> Evaluation:
     """Evaluate a run's best model on a held-out split, or on a file of labelled `requests`.
 
     Writes an HTML report to `report`, by default `report.html` in the run, and the metrics to its W&B summary. A
     read-only run gets neither. `show` is given the result first, so that a full disk does not lose it.
+
+    Feature importance is measured on so many requests as `importance` says, or by default on as many as cost little.
     """
+    if importance is not None and not 0 <= importance <= _MOST_FOR_IMPORTANCE:
+        raise QuorankError(f"--importance is {importance}; give from 0 to {_MOST_FOR_IMPORTANCE:,} requests")
     source = Run.open(validated_folder(run) if split == "validation" and not requests else run)
     source.best_checkpoint()
     source.data.check_files()
@@ -42,15 +51,13 @@ def evaluate(
     trainer = TrainerSettings(timeout_minutes=source.settings.trainer.timeout_minutes)
     if options and not requests and (options.log or options.group):
         raise QuorankError("--log and --group go with --requests; a held-out split has its histories already")
-    arguments = source.folder, split, requests, options or RequestFormat()
+    arguments = source.folder, split, requests, options or RequestFormat(), importance
     result = launch(f"{__package__}.on_ranks:evaluate_on_ranks", arguments, devices, trainer)
     if not is_first_process():
         return result
     if show:
         show(result)
     if page:
-        from .report import render_report
-
         write_text(page, render_report(source.folder.name, result, history))
     # Closing the W&B run of a job that still trains would mark that one as finished.
     if source.progress().finished(*source.settings.stages) and not is_read_only(source.folder):

@@ -1,14 +1,12 @@
 """The parts of a self-contained HTML page."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from matplotlib import rc_context
-from matplotlib.figure import Figure
-
-from .results import Estimate
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 PLOT_STYLE: Any = {
     "svg.fonttype": "none",
@@ -43,18 +41,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return f"<div><table>{row('th', header)}{''.join(row('td', cells) for cells in rows)}</table></div>"
 
 
-def bars(estimates: Mapping[str, Estimate], title: str) -> str:
-    """Plot named estimates as horizontal bars with their intervals, the first on top."""
-    with rc_context(PLOT_STYLE):
-        figure = Figure((10, 0.9 + 0.25 * len(estimates)), layout="constrained")
-        axes, own = figure.subplots(), estimates.values()
-        axes.barh(list(estimates), [e.mean for e in own], xerr=[e.margin or 0 for e in own], color="#92c5de")
-        axes.axvline(0, color="black", linewidth=0.8)
-        axes.set(title=title, ylim=(len(own) - 0.5, -0.5))
-        return svg(figure)
-
-
-def svg(figure: Figure) -> str:
+def svg(figure: "Figure") -> str:
     """Return a figure as an inline SVG element, without a date or other metadata."""
     text = io.StringIO()
     figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))

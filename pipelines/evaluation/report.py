@@ -4,13 +4,9 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
 
-import numpy as np
-from matplotlib import rc_context
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-
 from ..runs.progress import CATALOGUE_NDCG
-from .pages import PLOT_STYLE, page, svg, table
+from .charts import Panel, Point, bars, figure
+from .pages import page, table
 from .results import (
     ADAPTED,
     BASE,
@@ -19,15 +15,20 @@ from .results import (
     GAIN,
     LOGGED_ORDER,
     NO_HISTORY,
+    NOTABLE_PSI,
     POPULARITY,
     RECENCY,
+    Drift,
+    Estimate,
     Evaluation,
+    Importance,
     Scores,
     TableSize,
     later_training_note,
     title_of,
 )
 
+_PLOTTED = 20
 _COLOURS = {
     POPULARITY: "#8a8f98",
     BASE: "#2166ac",
@@ -47,27 +48,28 @@ def render_report(name: str, result: Evaluation, history: Sequence[Mapping[str, 
     of_log = POPULARITY in result.systems
     lacking = "both a positive and a negative" if of_log else "a label"
     skipped = f" {result.skipped:,} without {lacking} were left out." if result.skipped else ""
-    with rc_context(PLOT_STYLE):
-        parts = [
-            f"<h1>{escape(name)}</h1>",
-            f"<p>{result.requests:,} requests of <b>{escape(result.on)}</b>.{skipped} {_verdict(result)} "
-            "Intervals are 95%, over requests; they do not cover the variation between training runs.</p>",
-            _systems(result),
-            f"<p>{later_training_note(result.later_training_share)}</p>" if result.later_training_share else "",
-            f"<p>The rows{NO_HISTORY} are a control: the same models, shown no history. "
-            "What the adapter gains there comes from recognising how the candidates were drawn.</p>"
-            if of_log
-            else "",
-            _catalogue(result.catalogue) if result.catalogue else "",
-            _sizes(result.table_sizes) if result.table_sizes else "",
-            *(_section(f"By {kind}", slices, metrics[0]) for kind, slices in result.slices.items()),
-            _section("Under samplers that training never saw", result.samplers, metrics[0]),
-            "<p>These draw only items that have training events and are not in the history, so only requests whose "
-            "positive is such an item count.</p>"
-            if result.samplers
-            else "",
-            "<h2>Learning curves</h2>" + _learning_curves(history, CATALOGUE_NDCG if result.catalogue else metrics[0]),
-        ]
+    parts = [
+        f"<h1>{escape(name)}</h1>",
+        f"<p>{result.requests:,} requests of <b>{escape(result.on)}</b>.{skipped} {_verdict(result)} "
+        "Intervals are 95%, over requests; they do not cover the variation between training runs.</p>",
+        _systems(result),
+        f"<p>{later_training_note(result.later_training_share)}</p>" if result.later_training_share else "",
+        f"<p>The rows{NO_HISTORY} are a control: the same models, shown no history. "
+        "What the adapter gains there comes from recognising how the candidates were drawn.</p>"
+        if of_log
+        else "",
+        _catalogue(result.catalogue) if result.catalogue else "",
+        _sizes(result.table_sizes) if result.table_sizes else "",
+        _importance(result.importance) if result.importance else "",
+        _drift(result.drift) if result.drift else "",
+        *(_section(f"By {kind}", slices, metrics[0]) for kind, slices in result.slices.items()),
+        _section("Under samplers that training never saw", result.samplers, metrics[0]),
+        "<p>These draw only items that have training events and are not in the history, so only requests whose "
+        "positive is such an item count.</p>"
+        if result.samplers
+        else "",
+        "<h2>Learning curves</h2>" + _learning_curves(history, CATALOGUE_NDCG if result.catalogue else metrics[0]),
+    ]
     return page(name, parts)
 
 
@@ -82,15 +84,32 @@ def _catalogue(scores: Scores) -> str:
 
 
 def _sizes(sizes: Sequence[TableSize]) -> str:
-    figure = Figure((10, 3), layout="constrained")
-    axes = figure.subplots()
-    axes.plot([size.bytes for size in sizes], [size.ndcg for size in sizes], "o-", color=_COLOURS[BASE])
-    for size in sizes:
-        axes.annotate(size.form, (size.bytes, size.ndcg), (0, -14), textcoords="offset points", ha="center")
-    top = 1.1 * max(size.ndcg for size in sizes) or 1
-    axes.set(xscale="log", xlabel="bytes of the item table", title="Validation NDCG@10", ylim=(0, top))
+    points = [Point(place, size.ndcg) for place, size in enumerate(sizes)]
+    labels = [f"{size.form}, {size.bytes:,} bytes" for size in sizes]
+    plot = figure([Panel("Validation NDCG@10", {BASE: points}, labels, zero=True)], _COLOURS)
     rows = [[size.form, f"{size.bytes:,}", f"{size.ndcg:.4f}"] for size in sizes]
-    return f"<h2>Accuracy against size</h2>{svg(figure)}{table(['item table', 'bytes', 'NDCG@10'], rows)}"
+    return f"<h2>Accuracy against size</h2>{plot}{table(['item table', 'bytes', 'NDCG@10'], rows)}"
+
+
+def _importance(importance: Importance) -> str:
+    metric, features = title_of(importance.metric), importance.features
+    method = (
+        f"Each input was shuffled among {importance.requests:,} requests; an id was made unknown, and the history "
+        "emptied. Inputs that tell the same thing cover for each other, so each may seem to matter little."
+    )
+    shifts = {name: Estimate(mean=own.shift, margin=None) for name, own in list(features.items())[:_PLOTTED]}
+    rows = [[name, f"{own.shift:.4f}", str(own.loss)] for name, own in features.items()]
+    plot, header = bars(shifts, "Mean change of a score"), ["input", "change of score", f"{metric} lost"]
+    return f"<h2>Feature importance</h2><p>{method}</p>{plot}{table(header, rows)}"
+
+
+def _drift(drift: Mapping[str, Drift]) -> str:
+    method = (
+        f"The population stability index of each feature against the training rows. Below 0.1 is usually read as "
+        f"stable, and above {NOTABLE_PSI} as a large shift. Unseen values are those that no training row has."
+    )
+    rows = [[name, f"{own.psi:.3f}", f"{own.unseen:.1%}"] for name, own in drift.items()]
+    return f"<h2>Drift from the training data</h2><p>{method}</p>{table(['feature', 'PSI', 'unseen'], rows)}"
 
 
 def _verdict(result: Evaluation) -> str:
@@ -100,15 +119,12 @@ def _verdict(result: Evaluation) -> str:
     return f"The adapter's gain in {title_of(metric)}, paired by request, is <b>{gain}</b>."
 
 
-def _intervals(axes: Axes, slices: Mapping[str, Scores], systems: Sequence[str], metric: str, title: str) -> None:
+def _intervals(slices: Mapping[str, Scores], systems: Sequence[str], metric: str) -> dict[str, list[Point]]:
+    series = {}
     for index, system in enumerate(systems):
-        estimates = [scores.systems[system][metric] for scores in slices.values()]
-        x = np.arange(len(slices)) + 0.12 * (index - (len(systems) - 1) / 2)
-        means, margins = [e.mean for e in estimates], [e.margin or 0 for e in estimates]
-        axes.errorbar(x, means, margins, fmt="o", capsize=3, color=_COLOURS[system], label=system)
-    axes.set_xticks(range(len(slices)), list(slices), rotation=45 if len(slices) > 6 else 0)
-    axes.set(title=title, xlim=(-0.5, len(slices) - 0.5))
-    axes.grid(axis="y", alpha=0.3)
+        estimates, shift = (s.systems[system][metric] for s in slices.values()), 0.12 * (index - (len(systems) - 1) / 2)
+        series[system] = [Point(place + shift, own.mean, own.margin or 0) for place, own in enumerate(estimates)]
+    return series
 
 
 def _section(title: str, slices: Mapping[str, Scores], metric: str) -> str:
@@ -122,30 +138,20 @@ def _section(title: str, slices: Mapping[str, Scores], metric: str) -> str:
     systems = [
         s for s, own in next(iter(slices.values())).systems.items() if metric in own and not s.endswith(NO_HISTORY)
     ]
-    figure = Figure((10, 3), layout="constrained")
-    axes = figure.subplots(1, 1 + (GAIN in systems), squeeze=False)[0]
-    _intervals(axes[0], slices, [system for system in systems if system != GAIN], metric, title_of(metric))
-    figure.legend(loc="outside left upper", frameon=False)
+    panels = [Panel(title_of(metric), _intervals(slices, [s for s in systems if s != GAIN], metric), list(slices))]
     if GAIN in systems:
-        _intervals(axes[1], slices, [GAIN], metric, "The adapter's gain")
-        axes[1].axhline(0, color="black", linewidth=0.8)
+        panels.append(Panel("The adapter's gain", _intervals(slices, [GAIN], metric), list(slices), zero=True))
     rows = [
         [label, f"{s.requests:,}", *(str(s.systems[system][metric]) for system in systems)]
         for label, s in slices.items()
     ]
-    return f"<h2>{escape(title)}</h2>{svg(figure)}{table([title_of(metric), 'requests', *systems], rows)}"
+    return f"<h2>{escape(title)}</h2>{figure(panels, _COLOURS)}{table([title_of(metric), 'requests', *systems], rows)}"
 
 
 def _learning_curves(history: Sequence[Mapping[str, Any]], metric: str) -> str:
-    figure = Figure((10, 3), layout="constrained")
-    curves = {"loss": "Training loss", f"validation/{metric}": f"Validation {title_of(metric)}"}
-    for axes, (key, title) in zip(figure.subplots(1, 2), curves.items(), strict=True):
-        for stage in dict.fromkeys(row["stage"] for row in history):
-            rows = [row for row in history if row["stage"] == stage and key in row]
-            label = stage if key == "loss" else None
-            axes.plot([r["step"] for r in rows], [r[key] for r in rows], ".-", color=_COLOURS[stage], label=label)
-        axes.set(title=title, xlabel="step")
-        axes.grid(alpha=0.3)
-    if history:
-        figure.legend(loc="outside left upper", frameon=False)
-    return svg(figure)
+    panels, stages = [], dict.fromkeys(row["stage"] for row in history)
+    for key, title in {"loss": "Training loss", f"validation/{metric}": f"Validation {title_of(metric)}"}.items():
+        rows = [row for row in history if row.get(key) is not None]
+        curves = {stage: [Point(row["step"], row[key]) for row in rows if row["stage"] == stage] for stage in stages}
+        panels.append(Panel(f"{title}, by step", curves))
+    return figure(panels, _COLOURS)

@@ -10,6 +10,8 @@ FIT = "fit"
 """The share of a constant's loss that a model saves, as a mean over the objectives."""
 NO_HISTORY = " without history"
 Z95 = 1.959964
+NOTABLE_PSI = 0.25
+"""A population stability index above this is customarily read as a large shift."""
 
 
 def title_of(metric: str) -> str:
@@ -70,6 +72,33 @@ class TableSize(BaseModel):
     ndcg: float
 
 
+class Reliance(BaseModel):
+    """This says what becomes of a model when one of its inputs is shuffled."""
+
+    shift: float
+    """The mean absolute change of a score: the first label's logit or number."""
+    loss: Estimate
+    """How far the first metric falls, paired by request."""
+
+
+class Importance(BaseModel):
+    """This holds the permutation importance of a model's inputs, on a sample of requests."""
+
+    requests: int
+    metric: str
+    features: dict[str, Reliance]
+    """The largest shift is first."""
+
+
+class Drift(BaseModel):
+    """This says how far a feature's values are from those of the training rows."""
+
+    psi: float
+    """The population stability index."""
+    unseen: float
+    """The share of values that no training row has."""
+
+
 class Evaluation(Scores):
     """An evaluation holds the scores on a split or file: overall, by slice and by sampler."""
 
@@ -82,6 +111,8 @@ class Evaluation(Scores):
     """The same positives among the negatives of samplers that training never saw."""
     catalogue: Scores | None = None
     """The positives among all items, for a model that was trained with shared negatives."""
+    importance: Importance | None = None
+    drift: dict[str, Drift] = {}
     table_sizes: list[TableSize] = []
     later_training_share: float | None = None
     """On the test split of `--split last`, the share of training events that are later than a given test event."""

@@ -1,53 +1,36 @@
-"""A fair sample of requests that pass by in batches."""
+"""A fair sample of requests that pass by in parts."""
 
 import numpy as np
 
 from ...data.hashing import key_of, uniforms
-from ...data.jagged import Jagged
-from ...data.requests import PADDING, Requests, RequestSet
-from ...data.settings import MAX_HISTORY
-
-
-def subset(requests: Requests, chosen: np.ndarray) -> Requests:
-    """Make a batch of some of a batch's requests."""
-    mask = requests.candidates != PADDING
-    unpadded = RequestSet(
-        requests.sequences,
-        requests.sequence,
-        requests.end,
-        requests.user,
-        Jagged.from_padded(requests.candidates, mask),
-        requests.labels[mask],
-        requests.source,
-        requests.past_events,
-        requests.features,
-    )
-    return unpadded.take(chosen, MAX_HISTORY)[0]
+from ...data.requests import Requests, RequestSet
+from ..explanation.edits import subset
 
 
 class Sample:
-    """A sample keeps the requests whose keys have the lowest hashes, so it does not depend on how they are batched."""
+    """A sample keeps the requests whose keys have the lowest hashes, so it does not depend on how they are parted."""
 
-    def __init__(self, size: int) -> None:
-        self._size, self._parts, self._hashes = size, list[Requests](), np.zeros(0)
-        self._highest = 1.0
+    def __init__(self, size: int, max_history: int) -> None:
+        self.size, self._max_history = size, max_history
+        self._parts, self._hashes, self._highest = list[Requests](), np.zeros(0), 1.0
 
-    def add(self, requests: Requests, keys: np.ndarray) -> None:
-        """Offer a batch, with an integer for each request."""
+    def add(self, requests: RequestSet, keys: np.ndarray) -> None:
+        """Offer requests, with an integer for each."""
         hashes = uniforms(key_of("sample"), keys.astype(np.int64))
-        if len(chosen := np.flatnonzero(hashes < self._highest)):
-            self._parts.append(subset(requests, chosen))
+        chosen = np.flatnonzero((hashes < self._highest) & (requests.candidates.lengths > 0))
+        if len(chosen := chosen[np.argsort(hashes[chosen], kind="stable")[: self.size]]):
+            self._parts.append(requests.take(chosen, self._max_history)[0])
             self._hashes = np.append(self._hashes, hashes[chosen])
-        if len(self._hashes) > 4 * self._size:
+        if len(self._hashes) > 2 * self.size:
             self._trim()
 
     def _trim(self) -> None:
-        kept = np.argsort(self._hashes, kind="stable")[: self._size]
+        kept = np.argsort(self._hashes, kind="stable")[: self.size]
         self._parts, self._hashes = [subset(Requests.concat(self._parts), kept)], self._hashes[kept]
-        if len(kept) == self._size:
+        if len(kept) == self.size:
             self._highest = self._hashes[-1]
 
     def requests(self) -> Requests:
-        """Return the sample, in the order of its hashes. At least one request must have been offered."""
+        """Return the sample, in the order of its hashes. It must have kept some request."""
         self._trim()
         return self._parts[0]

@@ -46,10 +46,12 @@ def top_items(
     """Return each request's best `k` items, but for its `excluded` ones. The requests' own candidates do not count."""
     reorders = not scorer.spec.is_dot or (adapt and scorer.models[0].adapter is not None)
     found = search(query_vectors(scorer, requests), max(k, REORDERED) if reorders else k, excluded, allowed)
-    if not reorders:
-        return found
-    scores = listed_scores(lambda items: scorer.score(offered(requests, items), adapt)[:, 0], found.items)
-    return Top.of(found.items, scores, k)
+    return reordered(scorer, requests, found.items, k, adapt) if reorders else found
+
+
+def reordered(scorer: Scorer, requests: Requests, items: np.ndarray, k: int, adapt: bool) -> Top:
+    """Return the best `k` of each request's [T, K] retrieved `items`, by the whole model."""
+    return Top.of(items, listed_scores(lambda own: scorer.score(offered(requests, own), adapt)[:, 0], items), k)
 
 
 def offered(requests: Requests, items: np.ndarray) -> Requests:

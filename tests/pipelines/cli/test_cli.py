@@ -185,7 +185,7 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(run, tmp_path):
     result = evaluate(run, tmp_path / "r.jsonl", 1, report=tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert (result.requests, result.skipped, list(result.slices["candidate source"])) == (2, 1, [label])
-    assert page.count("<svg") == 6
+    assert page.count("<svg") == 7
     assert "<script" not in page and "&lt;script&gt;$x^$" in page
     assert not re.search(r'(src|href)="(?!#)', page)
 

@@ -1,0 +1,1 @@
+"""Find what moves scores, by scoring altered requests."""
