@@ -15,7 +15,7 @@ from .checked_files import CheckedFiles
 from .folders import Manifest
 from .migrations import migrate_block, migrate_data
 from .row_groups import RowGroups
-from .schema import Schema
+from .schema import PACKED, Schema
 
 Split = Literal["train", "logged", "validation", "test"]
 """`train` holds users' training events, or requests where there is no history. `logged` holds those beside a log."""
@@ -25,6 +25,8 @@ FINAL = -1
 """The fold in which the validation rows train too."""
 CLEAN_LOG = "log.parquet"
 BLOCKS_PER_PART = 256
+SINCE = "since"
+"""In appended data, the generation in which a row or a target first trained, or in which a table's value first came."""
 
 
 class Report(BaseModel):
@@ -72,7 +74,9 @@ class DataManifest(Manifest):
     text_ids: bool = False
     """Whether a Parquet log typed its item ids as text."""
     ancestors: list[str] = Field(default_factory=list)
-    """Fingerprints of the data that this was appended to. Their indices hold here too."""
+    """Fingerprints of the data that this was appended to, oldest first. A log's indices are theirs."""
+    ancestor_shapes: dict[str, str] = Field(default_factory=dict)
+    """By fingerprint, `shape_of` their schemas, since they may be gone when a run goes on from theirs."""
     options: dict[str, object]
     sources: list[str] = Field(default_factory=list)
     most_candidates: int
@@ -86,6 +90,11 @@ class DataManifest(Manifest):
 def fingerprint_of(*parts: object) -> str:
     """Hash anything that JSON can hold."""
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
+
+
+def shape_of(schema: Schema) -> str:
+    """Describe what a model's outputs depend on, of all that an append can change."""
+    return json.dumps([[objective.loss == "numeric" for objective in schema.objectives], schema.position])
 
 
 class BlockSizes(NamedTuple):
@@ -130,6 +139,34 @@ class Dataset:
     def sizes(self, split: Split) -> BlockSizes:
         """Return the sizes of a split's blocks."""
         return BlockSizes(*self._sizes[split].T)
+
+    @property
+    def generation(self) -> int:
+        """Count the appends that led to this data."""
+        return len(self.manifest.ancestors)
+
+    def generation_of(self, fingerprint: str) -> int | None:
+        """Return the generation of this data or of an ancestor, and None for any other."""
+        line = [*self.manifest.ancestors, self.manifest.fingerprint]
+        return line.index(fingerprint) if fingerprint in line else None
+
+    def targets_after(self, split: Split, generation: int) -> np.ndarray:
+        """Count each block's targets that first trained after a generation. Older data counts all of them."""
+        targets = self.sizes(split).targets
+        if f"{split}.{SINCE}" not in self._sizes:
+            return targets * (generation < self.generation)
+        block, since, count = self._sizes[f"{split}.{SINCE}"].T
+        return np.bincount(block, count * (since > generation), len(targets)).astype(np.int64)
+
+    def values_since(self) -> np.ndarray:
+        """Return the generation in which each of a wide table's packed indices first came."""
+        if self.generation:
+            return self.catalogue.array(f"{SINCE}.{PACKED}")
+        return np.zeros(len(self.catalogue.counts(PACKED)), np.int32)
+
+    def known_to(self, fingerprint: str) -> np.ndarray:
+        """Mark the packed indices that an ancestor of a wide table had. It numbered them in this order."""
+        return self.values_since() <= self.generation_of(fingerprint)
 
     def read_block(self, split: Split, block: int) -> pa.Table:
         """Read one block, and verify its checksums."""

@@ -78,6 +78,15 @@ class AdapterSettings(StageSettings, AdapterShape):
     """An epoch over a trained base takes a fresh sample of this many events a user, recent ones more often."""
 
 
+class UpdateSettings(Section):
+    """These settings say how `--init` trains on data that was appended to."""
+
+    replay: float = Field(default=0.5, ge=0, allow_inf_nan=False)
+    """An epoch takes every new target, and for each of them so many old ones, drawn afresh."""
+    rate: float = Field(default=0.5, gt=0, allow_inf_nan=False)
+    """Multiplies the dense layers' learning rates. The tables' steps have shrunk by themselves, but for new ids."""
+
+
 class ValidationSettings(Section):
     """These settings say how a run validates during training."""
 
@@ -153,6 +162,7 @@ class Settings(Section):
     table: TableModelSettings = TableModelSettings()
     base: BaseSettings = BaseSettings()
     adapter: AdapterSettings = AdapterSettings()
+    update: UpdateSettings = UpdateSettings()
     validation: ValidationSettings = ValidationSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     trainer: TrainerSettings = TrainerSettings()

@@ -36,8 +36,9 @@ def train(
     `devices` is the number of ranks on this node: by default one for each GPU, or one on a CPU. On SIGUSR1, SIGTERM
     or Ctrl-C this saves and raises `Interrupted`; the same call then resumes.
 
-    `init` is a run whose base model to start from. `refit` is a finished run whose settings and schedule to repeat on
-    data with nothing held out. `profile` writes a trace of each stage's steps 6 to 15 into the run's folder `profile`.
+    `init` is a run whose model to start from, which can win. On data that was appended to since, the run trains on what
+    is new. `refit` is a finished run whose settings and schedule to repeat on data with nothing held out. `profile`
+    writes a trace of each stage's steps 6 to 15 into the run's folder `profile`.
 
     `watch` gets the stage, the epoch and any new validation metrics every few steps, and ends the stage by returning
     True.

@@ -28,7 +28,17 @@ PAGES = [
     "README.md",
     *(
         f"docs/{name}.md"
-        for name in ("install", "data", "traffic", "embeddings", "catalogue", "model", "training", "cluster")
+        for name in (
+            "install",
+            "data",
+            "traffic",
+            "embeddings",
+            "catalogue",
+            "model",
+            "training",
+            "updating",
+            "cluster",
+        )
     ),
     "docs/files.md",
     "docs/ranking.md",

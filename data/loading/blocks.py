@@ -37,6 +37,8 @@ class EventOrder:
     """Give each request its `user_events`."""
     later_events: bool = False
     """Let those reach past the request, for a sampler that avoids all of a user's items."""
+    chosen: np.ndarray | None = None
+    """Take only these of a block's targets, by their numbers."""
 
     def lay_out(self, earlier: Jagged, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Return the index of each target among the events, and where in its row its history starts.
@@ -44,6 +46,7 @@ class EventOrder:
         `earlier` has a row for each user, and counts each event's predecessors. An event with any is a target.
         """
         targets = np.flatnonzero(earlier.values)
+        targets = targets if self.chosen is None else targets[self.chosen]
         targets = targets[: math.ceil(self.share * len(targets))]
         row, end = earlier.row_of_value[targets], earlier.values[targets]
         if self.shared:
@@ -115,19 +118,19 @@ class EventBlock:
 
 
 class RequestBlock:
-    """This block gives the first `count` stored requests, in file order or shuffled by `key`."""
+    """This block gives the `chosen` stored requests, or all, in file order or shuffled by `key`."""
 
     def __init__(
         self,
         table: pa.Table,
         max_history: int,
         key: int | None = None,
-        count: int | None = None,
+        chosen: np.ndarray | None = None,
         user_events: bool = False,
     ) -> None:
         self._stored, self._max_history, self._user_events = RequestSet.from_arrow(table), max_history, user_events
-        count = len(self._stored) if count is None else count
-        self._order = np.arange(count) if key is None else np.random.default_rng(key).permutation(count)
+        chosen = np.arange(len(self._stored)) if chosen is None else chosen
+        self._order = chosen if key is None else np.random.default_rng(key).permutation(chosen)
 
     def requests(self, start: int, stop: int, max_history: int | None = None) -> Requests:
         return self._stored.take(self._order[start:stop], max_history or self._max_history, self._user_events)[0]

@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import lru_cache
 from typing import TypeVar
 
@@ -14,6 +15,7 @@ from ..hashing import key_of
 from ..requests import Requests
 from .blocks import Block, EventBlock, EventOrder, RequestBlock, ResampledBlock
 from .epoch import EpochPlan
+from .replay import Mix
 from .sampler import Sampler
 
 T = TypeVar("T")
@@ -75,13 +77,17 @@ def training_stream(
     seed: int,
     rank: int = 0,
     ranks: int = 1,
+    mix: Mix | None = None,
 ) -> Stream:
     """Stream training events, each as a request whose only candidate is its item."""
 
     def load(epoch: int, block: int) -> Block:
-        return EventBlock(data.read_block("train", block), order, key_of(seed, epoch, block))
+        table, key = data.read_block("train", block), key_of(seed, epoch, block)
+        own = replace(order, chosen=mix.chosen(table, block, key, order.shared)) if mix else order
+        return EventBlock(table, own, key)
 
-    return Stream(load, data.sizes("train").sampled(order.per_user, order.share), batch_size, seed, rank, ranks)
+    sizes = mix.sizes if mix else data.sizes("train")
+    return Stream(load, sizes.sampled(order.per_user, order.share), batch_size, seed, rank, ranks)
 
 
 def stored_stream(
@@ -93,12 +99,15 @@ def stored_stream(
     seed: int,
     rank: int = 0,
     ranks: int = 1,
+    mix: Mix | None = None,
 ) -> Stream:
-    """Stream a split's stored requests for training."""
-    targets = data.sizes(split).sampled(share=share)
+    """Stream a split's stored requests for training: all of them, or those of an update's `mix`."""
+    targets = (mix.sizes if mix else data.sizes(split)).sampled(share=share)
 
     def load(epoch: int, block: int) -> Block:
-        return RequestBlock(data.read_block(split, block), max_history, key_of(seed, epoch, block), int(targets[block]))
+        table, key = data.read_block(split, block), key_of(seed, epoch, block)
+        chosen = mix.chosen(table, block, key)[: targets[block]] if mix else np.arange(targets[block])
+        return RequestBlock(table, max_history, key, chosen)
 
     return Stream(load, targets, batch_size, seed, rank, ranks)
 

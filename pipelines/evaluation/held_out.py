@@ -28,7 +28,7 @@ _VALIDATED_PAIRS = 1 << 32
 
 def scorer_of(run: Run, world: World, models: Sequence[Model]) -> Scorer:
     """Make the scorer of some of a run's models."""
-    return Scorer(models, build_collator(run.spec, run.data.catalogue, run.folder, ranks=world.ranks), world.device)
+    return Scorer(models, build_collator(run.spec, run.data.catalogue, run.rows, ranks=world.ranks), world.device)
 
 
 def held_out_batch_size(run: Run, world: World) -> int:
@@ -116,4 +116,4 @@ def validate(models: Sequence[Model], run: Run, world: World, base: Mapping[str,
     if run.settings.adapter.schedule == "frozen":
         # An adapter that reorders worse than its unmoved base is used for given lists alone, so that costs nothing.
         ndcg = max(ndcg, base[CATALOGUE_NDCG])
-    return {NDCG_AND_GAIN: ndcg + metrics["gauc"] - base["gauc"]} | metrics
+    return {NDCG_AND_GAIN: ndcg + (metrics["gauc"] - base["gauc"])} | metrics

@@ -9,7 +9,7 @@ from ...data.hashing import key_of
 from ...modules.embeddings.exchange import Exchange
 from ...modules.embeddings.placement import INSTALL_TORCHREC, has_torchrec, sharded_tables
 from ...modules.embeddings.replicated import ReplicatedTables
-from ...modules.embeddings.tables import Tables, held_rows
+from ...modules.embeddings.tables import Tables
 from ...modules.model import Model
 from ..runtime.gpus import require_fbgemm_kernels
 from ..runtime.world import World
@@ -60,24 +60,6 @@ def build_model(run: Run, world: World) -> Model:
     tables = build_tables(run, world)
     torch.manual_seed(key_of(run.settings.seed, "network"))
     return Model(run.spec, tables).to(world.device)
-
-
-def load_earlier_weights(model: Model, run: Run, world: World) -> None:
-    """Load the base of the run given by --init into tables that may have grown since."""
-    if run.manifest.init is None:
-        return
-    earlier, state = run.origin("init"), model.named_state()
-    checkpoint = earlier.checkpoints / str(run.manifest.init_checkpoint)
-    load(checkpoint, state, world, any_rows=True)
-    # An id that has just earned an own row read row 0 until now. Starting from a copy keeps its vector.
-    pairs = zip(earlier.manifest.layouts, run.manifest.layouts, strict=True)
-    grown = {f"tables.{new.tables[-1].name}.weight": old.own_rows for old, new in pairs if new.own_rows > old.own_rows}
-    shared_rows = {name: torch.empty(1, run.settings.model.dim) for name in grown}
-    if grown:
-        load(checkpoint, shared_rows, world, any_rows=True)
-    for name, old_rows in grown.items():
-        for first_row, rows in held_rows(state[name]):
-            rows.detach()[max(old_rows - first_row, 0) :] = shared_rows[name].to(rows.device)
 
 
 def add_adapter(model: Model, run: Run) -> None:

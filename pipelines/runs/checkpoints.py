@@ -100,6 +100,12 @@ def load(path: Path, state: State, world: World | None = None, any_rows: bool = 
         raise QuorankError(f"{path} cannot be loaded: {_cause(error)}") from error
 
 
+def stored_names(path: Path, world: World) -> set[str]:
+    """Name the tensors of a checkpoint."""
+    _require_intact(path, world)
+    return set(map(migrate_weight_name, _Reader(path).read_metadata().state_dict_metadata))
+
+
 def read_state(path: Path) -> State:
     """Read every tensor of a checkpoint, whole, into this process."""
     _require_intact(path)

@@ -32,7 +32,8 @@ def training_counts(data: Dataset, settings: Settings, field: str) -> np.ndarray
     return data.catalogue.counts(field, shown=settings.base.train_on != "events")
 
 
-def _member_indices(schema: Schema, members: Sequence[int]) -> np.ndarray:
+def member_indices(schema: Schema, members: Sequence[int]) -> np.ndarray:
+    """List the packed indices of some of a wide table's features."""
     return ranges(*np.array([(schema.features[m].first, schema.features[m].size) for m in members]).T)
 
 
@@ -65,7 +66,7 @@ def _packed_demands(data: Dataset, settings: Settings) -> list[Demand]:
             groups[f"deep{width}{suffix}", width, large].append(index)
     demands = []
     for (name, width, large), members in groups.items():
-        events = data.catalogue.counts(PACKED)[_member_indices(schema, members)]
+        events = data.catalogue.counts(PACKED)[member_indices(schema, members)]
         frequent = int(np.count_nonzero(events >= settings.embedding.of(name).own_events))
         shape = {
             "dim": width or 4 * len(schema.objectives),
@@ -102,5 +103,5 @@ def assign_fields(folder: Path, data: Dataset, layouts: Sequence[FieldLayout], s
             write_assignment(folder, POPULARITY, assign_popularity(training_counts(data, settings, ITEM)))
             continue
         counts = training_counts(data, settings, PACKED if layout.members else layout.name)
-        order = _member_indices(data.schema, layout.members) if layout.members else np.flatnonzero(counts[1:]) + 1
+        order = member_indices(data.schema, layout.members) if layout.members else np.flatnonzero(counts[1:]) + 1
         write_assignment(folder, layout.name, assign_rows(order, counts, layout.own_rows, layout.partition.divisors[0]))

@@ -12,14 +12,13 @@ from ..runtime.lock import CLAIM, LOCK
 from ..settings import OPERATIONAL, Settings, settings_from, values_of
 from .defaults import with_defaults
 from .fields import plan_fields
+from .inheriting import REGULARISERS, SHAPE, inherited_values, is_update, plan_start, require_descendant
 from .progress import list_checkpoints
 from .refit import Refit
 from .run import SLURM_FOLDER, Run, RunManifest, validated_folder
-from .warm_start import grow_fields
+from .warm_start import START_FOLDER, grow_fields
 
 _LIMITS = (".max_epochs", ".max_steps", ".patience")
-_SHAPE = ("model.", "table.", "embedding.", "data.max_history")
-_REGULARISERS = ("model.dropout", "model.item_l2", "table.dropout", "table.l2", "table.deep_l2", "embedding.damping")
 Origin = str | Path | None
 
 
@@ -70,7 +69,12 @@ def _require_ours(folder: Path) -> None:
     if not folder.exists() or (folder / RunManifest.FILE).exists():
         return
     # A start that was killed may have written these before its manifest.
-    ours = {SLURM_FOLDER, LOCK, CLAIM, *([assignment.FOLDER, "config.yaml"] if (folder / LOCK).exists() else [])}
+    ours = {
+        SLURM_FOLDER,
+        LOCK,
+        CLAIM,
+        *([assignment.FOLDER, START_FOLDER, "config.yaml"] if (folder / LOCK).exists() else []),
+    }
     if not folder.is_dir() or any(path.name not in ours and not path.match(".*.tmp") for path in folder.iterdir()):
         raise QuorankError(f"{folder} holds other files and is not a run; choose another --out")
 
@@ -117,8 +121,12 @@ def _new(folder: Path, data: Dataset, settings: Settings, init: Origin, refit: O
         settings, init = repeated.settings(settings), repeated.init
         manifest.refit, manifest.replay = repeated.tuned.folder, repeated.replay
         manifest.adapter_reorders = repeated.tuned.adapter_reorders
+    update = False
     if earlier := Run.open(init) if init else None:
-        settings = _inherited(earlier, data, settings)
+        require_descendant(earlier, data)
+        # A refit repeats its run's number of epochs, so they must be epochs of the same kind.
+        update = repeated.is_update if repeated else is_update(earlier, data, settings)
+        settings = _inherited(earlier, data, settings, update)
     settings = with_defaults(data, settings)
     for stage in () if validates or repeated else settings.stages:
         if not settings.of(stage).model_fields_set & {"max_epochs", "max_steps"}:
@@ -128,8 +136,11 @@ def _new(folder: Path, data: Dataset, settings: Settings, init: Origin, refit: O
     if earlier:
         earlier.files.check()
         manifest.init, manifest.init_checkpoint = earlier.folder, earlier.best_checkpoint().name
-        layouts = earlier.manifest.layouts if settings.base.max_epochs else earlier.best_layouts(earlier.progress())
-        grown = grow_fields(earlier.folder, layouts, data, settings)
+        manifest.start = plan_start(earlier, data, settings, update)
+        # An update's validation is too small to judge codes by, so it has them if the earlier model had.
+        judges_codes = settings.base.max_epochs and not update
+        layouts = earlier.manifest.layouts if judges_codes else earlier.best_layouts(earlier.progress())
+        grown = grow_fields(earlier.rows, earlier.manifest.fingerprint, layouts, data, settings)
         manifest.layouts = [layout for layout, _ in grown]
     elif settings.base.max_epochs == 0:
         raise QuorankError("base.max_epochs 0 keeps an earlier run's base model, so it needs --init RUN")
@@ -141,27 +152,12 @@ def _new(folder: Path, data: Dataset, settings: Settings, init: Origin, refit: O
     return Run(folder, manifest, settings)
 
 
-def _inherited(earlier: Run, data: Dataset, given: Settings) -> Settings:
-    if earlier.manifest.fingerprint not in (data.manifest.fingerprint, *data.manifest.ancestors):
-        raise QuorankError(
-            f"{data.folder} does not number its ids as {earlier.folder} does; "
-            + (
-                f"prepare it with --append {earlier.manifest.data}"
-                if data.schema.has_history
-                else "train without --init"
-            )
-        )
-    before, now = earlier.spec.schema, data.schema
-    if len(before.objectives) != len(now.objectives) or (before.statistics and not now.statistics):
-        raise QuorankError(f"{data.folder} has other labels or statistics than {earlier.folder}; train without --init")
-    if (before.objective.loss == "numeric") != (now.objective.loss == "numeric") or before.position != now.position:
-        raise QuorankError(f"{data.folder} has another kind of label than {earlier.folder}; train without --init")
-    kept = {name: value for name, value in values_of(earlier.settings).items() if name.startswith((*_SHAPE, "data."))}
-    del kept["data.sample"]
-    if not _keeps_to_events(data, given):
+def _inherited(earlier: Run, data: Dataset, given: Settings, update: bool) -> Settings:
+    kept, asked = inherited_values(earlier, data, given, update), values_of(given, True)
+    if not _keeps_to_events(data, settings_from(kept | asked)):
         kept["data.shared_negatives"] = 0
-    settings = settings_from(kept | values_of(given, True))
+    settings = settings_from(kept | asked)
     _require_unchanged(
-        earlier, settings, lambda n: n.startswith(_SHAPE) and n not in _REGULARISERS, "train without --init"
+        earlier, settings, lambda n: n.startswith(SHAPE) and n not in REGULARISERS, "train without --init"
     )
     return settings

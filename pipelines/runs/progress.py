@@ -63,7 +63,11 @@ class StageProgress(BaseModel):
     before_codes: dict[str, float] = {}
     step_before_codes: int | None = None
     """The best metrics and step of the full table, once codes have taken its place."""
+    to_weigh: bool = False
+    """Nor is it finished until its model has been weighed against the one that the run started from."""
     finished: bool = False
+    also_kept: list[int] = []
+    """The steps of the starting model and of the table before its codes, whose checkpoints stay."""
 
     @property
     def decays(self) -> int:
@@ -75,7 +79,7 @@ class StageProgress(BaseModel):
         score = headline(metrics) if metrics else None
         self.validations += 1
         if score is None or not self.best or score > headline(self.best):
-            self.best, self.best_step = metrics, self.step
+            self.best, self.best_step, self.step_before_codes = metrics, self.step, None
         if score is None or self.bar is None or score > self.bar + settings.min_gain:
             self.bar, self.stale = score, 0
         else:
@@ -84,7 +88,27 @@ class StageProgress(BaseModel):
             scores = self.snapshots | {self.step: self.step if score is None else score}
             self.snapshots = dict(sorted(scores.items(), key=lambda pair: -pair[1])[: settings.snapshots])
         self.ended = last or self.stale >= settings.patience or self.step >= self.max_steps
-        self.finished = self.ended and settings.average == "none" and not self.to_code
+        self.settle()
+
+    def settle(self) -> None:
+        """Mark the stage as finished if it has ended, and nothing is left to do to its model."""
+        self.finished = self.ended and not (self.snapshots or self.to_code or self.to_weigh)
+
+    def take_start(self, metrics: dict[str, float], step: int | None, coded: bool) -> None:
+        """Make the model that the run started from, which is saved at `step`, the one to beat."""
+        self.best, self.best_step, self.bar = metrics, step, headline(metrics) if metrics else None
+        self.step_before_codes, self.before_codes = step if coded else None, {}
+        self.combined, self.ensemble, self.also_kept = False, [], [] if step is None else [step]
+
+
+class StartScores(BaseModel):
+    """This holds the validation metrics of the model that a run started from."""
+
+    base: dict[str, float]
+    whole: dict[str, float]
+    """With its adapter, if it has one."""
+    restored: bool = False
+    """Whether stage 2 ended by going back to it."""
 
 
 class Progress(BaseModel):
@@ -92,6 +116,7 @@ class Progress(BaseModel):
 
     stages: dict[Stage, StageProgress] = {}
     """Those begun, in order."""
+    start: StartScores | None = None
     curves: list[dict[str, Any]] = []
     """The report's learning curves, as rows of the metrics file. A crash may cut that file short, but not these."""
 
@@ -116,6 +141,13 @@ class Progress(BaseModel):
         """Tell whether all of the given stages have finished."""
         return all(stage in self.stages and self.stages[stage].finished for stage in stages)
 
+    def keeps_start(self, stage: Stage) -> bool:
+        """Tell whether the best model of a stage, or else of the only one, is the one that the run started from."""
+        if self.start is None:
+            return False
+        first = next(iter(self.stages.values()))
+        return first.best_step == 0 and (self.start.restored or not self.stages.get(stage, first).best_step)
+
     def members(self) -> dict[Stage, list[str]]:
         """Name the checkpoints of each stage's model: its best one, or those of its ensemble."""
         return {
@@ -127,7 +159,7 @@ class Progress(BaseModel):
         """Name the checkpoints that must be kept: the bests, the snapshots and the members of ensembles."""
         names = set(self.best_checkpoints().values())
         for name, stage in self.stages.items():
-            names.update(checkpoint_name(name, step) for step in [*stage.snapshots, *stage.ensemble])
+            names.update(checkpoint_name(name, step) for step in [*stage.snapshots, *stage.ensemble, *stage.also_kept])
         return names
 
     def best_checkpoints(self) -> dict[Stage, str]:

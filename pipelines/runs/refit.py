@@ -17,6 +17,7 @@ class Refit:
         self.tuned = tuned = Run.open(folder)
         self._base = _base_of(tuned)
         self.init = self._base.origin("init").folder if self._base.manifest.init else None
+        self.is_update = bool(self._base.manifest.start and self._base.manifest.start.update)
         require_latest(tuned.checkpoints)
         progress = tuned.progress()
         if not progress.finished(*tuned.settings.stages):

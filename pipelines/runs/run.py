@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +17,7 @@ from ...data.dataset import DataManifest, Dataset, Split
 from ...data.drafts import scratch_folder
 from ...data.errors import DamagedError, QuorankError
 from ...data.folders import Manifest, checksum, checksums, sync, write_text
+from ...data.loading.replay import Mix
 from ...data.settings import read_yaml
 from ...modules.embeddings.layout import FieldLayout
 from ...modules.spec import ModelSpec
@@ -33,7 +35,7 @@ from .progress import (
     require_latest,
     require_own,
 )
-from .warm_start import grow_fields
+from .warm_start import START_FOLDER, Start, grow_fields, start_assignment
 
 SLURM_FOLDER = "slurm"
 """Job scripts and logs, which `submit` puts in the run folder before training makes the rest."""
@@ -63,6 +65,7 @@ class RunManifest(Manifest):
     init: Path | None = None
     """The run whose weights this one starts from."""
     init_checkpoint: str | None = None
+    start: Start | None = None
     refit: Path | None = None
     replay: dict[Stage, Replay] | None = None
     adapter_reorders: bool = False
@@ -182,13 +185,35 @@ class Run:
 
     def _write_fixed_files(self, draft: Path) -> None:
         """Write the files that training never changes. Whatever is written here is checked before the run is used."""
-        if self.manifest.init is None:
+        if (start := self.manifest.start) is None:
             assign_fields(draft, self.data, self.manifest.layouts, self.settings)
             return
         earlier = self.origin("init")
         earlier.files.check()
-        for layout, rows in grow_fields(earlier.folder, earlier.manifest.layouts, self.data, self.settings):
+        (draft / START_FOLDER).mkdir()
+        source = earlier.rows, start.fingerprint
+        for layout, rows in grow_fields(*source, earlier.manifest.layouts, self.data, self.settings):
             assignment.write_assignment(draft, layout.name, rows)
+            assignment.write_assignment(draft / START_FOLDER, layout.name, start_assignment(*source, layout, self.data))
+
+    @cached_property
+    def rows(self) -> Path:
+        """Return the folder with the row assignment of its best model. In a start that won, new ids have no rows."""
+        keeps_start = self.manifest.start is not None and self.progress().keeps_start(self.settings.stages[0])
+        return self.reading(keeps_start).rows
+
+    def reading(self, start: bool) -> "Run":
+        """Return the run with the starting model's row assignment, or with its own, whichever model is best so far."""
+        twin = copy(self)
+        vars(twin)["rows"] = self.folder / START_FOLDER if start else self.folder
+        return twin
+
+    def copy_rows(self, target: Path) -> None:
+        """Copy its best model's row assignment into the folder of an export."""
+        name = self.rows.relative_to(self.folder) / assignment.FOLDER
+        with scratch_folder(target) as draft:
+            self.files.copy(name.as_posix(), draft)
+            (draft / name).rename(target / assignment.FOLDER)
 
     @cached_property
     def files(self) -> CheckedFiles:
@@ -276,6 +301,25 @@ class Run:
         """Return the number of requests in a step of a stage, over all ranks."""
         return self.pace(stage).batch_size
 
+    def mix(self, stage: Stage) -> Mix | None:
+        """Say which targets an update's stage trains on. Any other run takes all."""
+        start = self.manifest.start
+        if start is None or not start.update:
+            return None
+        return Mix.of(self.data, self.split_of(stage), start.learned[stage], self.settings.update.replay)
+
+    def is_idle(self, stage: Stage) -> bool:
+        """Tell whether a stage takes no step: it has no epochs, or nothing is new."""
+        mix, replay = self.mix(stage), (self.manifest.replay or {}).get(stage)
+        nothing = (mix is not None and not mix.sizes.targets.any()) or (replay is not None and not replay.epochs)
+        return nothing or not self.settings.of(stage).max_epochs
+
+    def dense_rate_share(self, stage: Stage) -> float:
+        """Return the share of its dense learning rate that a stage takes, which is less where it updates a model."""
+        start = self.manifest.start
+        goes_on = start and start.update and (start.adapter or stage == self.settings.stages[0])
+        return self.settings.update.rate if goes_on else 1.0
+
     def progress(self) -> Progress:
         """Read its progress from the latest checkpoint."""
         return latest_progress(self.checkpoints)
@@ -314,8 +358,9 @@ class Run:
 
     def metrics(self, progress: Progress) -> dict[str, Any]:
         """Summarise `progress` as the content of `metrics.json`."""
-        best = progress.best_checkpoints()
+        best, start = progress.best_checkpoints(), progress.start
         return {
+            **({"start": {"validation": start.whole, "kept": progress.keeps_start("adapter")}} if start else {}),
             "finished": progress.finished(*self.settings.stages),
             "adapter_helped": "adapter" in best,
             "compression": {layout.name: layout.compression for layout in self.best_layouts(progress)},

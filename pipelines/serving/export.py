@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from ...data import assignment, catalogue
+from ...data import catalogue
 from ...data.folders import checksums, publishing
 from ...data.requests import STATISTICS
 from ...data.schema import ITEM
@@ -57,7 +57,7 @@ def export(run: str | Path, out: str | Path, onnx: bool = False, index: bool = F
             (draft / file).chmod(draft.stat().st_mode & 0o666)
         if model.codebook is None or not model.codebook.is_fitted:
             spec = replace(spec, layouts=[layout.model_copy(update={"codes": None}) for layout in spec.layouts])
-        source.files.copy(assignment.FOLDER, draft)
+        source.copy_rows(draft)
         for path in source.data.catalogue.paths():
             if path.name.split(".")[0] in names:
                 source.data.files.copy(f"{catalogue.FOLDER}/{path.name}", draft)

@@ -1,1 +1,5 @@
 """What every rank runs during `quorank train`."""
+
+from .imports import import_lightning
+
+import_lightning()

@@ -39,7 +39,7 @@ def combine_snapshots(model: Model, stage: Stage, progress: StageProgress, run: 
     """
     steps, weights = sorted(progress.snapshots), run.settings.of(stage).average == "weights"
     names = [checkpoint_name(stage, step) for step in steps]
-    progress.step, progress.finished = progress.step + 1, not progress.to_code
+    progress.step += 1
     if len(steps) > 1:
         if weights:
             load_mean(model, [run.checkpoints / name for name in names], world)
@@ -48,6 +48,7 @@ def combine_snapshots(model: Model, stage: Stage, progress: StageProgress, run: 
         kept = not metrics or headline(metrics) > headline(progress.best)
         if kept:
             progress.best, progress.ensemble = metrics, [] if weights else steps
+            progress.step_before_codes = None
             progress.best_step = progress.step if weights else progress.best_step or steps[-1]
         score = f" validates at {headline(metrics):.4f}, and" if metrics else ""
         verdict = "kept" if kept else "not kept"

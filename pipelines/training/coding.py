@@ -29,7 +29,7 @@ _MOST_LOST = 0.02
 
 def _sample(run: Run, rows: int) -> tuple[np.ndarray, np.ndarray]:
     """Choose sorted rows to fit, and their weights, by priority sampling. A row counts as the root of its events."""
-    numbers = read_assignment(run.folder, ITEM)[:, 0]
+    numbers = read_assignment(run.rows, ITEM)[:, 0]
     weights = np.sqrt(1 + np.bincount(numbers, training_counts(run.data, run.settings, ITEM), rows))
     if rows <= _SAMPLE:
         return np.arange(rows), weights
@@ -65,18 +65,21 @@ def _round_to_codes(model: Model, run: Run, world: World) -> None:
 
 def code_items(model: Model, stage: Stage, progress: StageProgress, run: Run, world: World) -> None:
     """Code the item table of a stage's best model. That counts as one more step."""
-    progress.step, progress.to_code, progress.finished = progress.step + 1, False, True
-    if progress.best_step is None:
+    progress.step, progress.to_code = progress.step + 1, False
+    start = run.manifest.start
+    # A starting model that has won stays as it is.
+    if progress.best_step is None or (progress.best_step == 0 and start):
         return
     load(run.checkpoints / checkpoint_name(stage, progress.best_step), model.named_state(), world)
     layout = next(layout for layout in run.manifest.layouts if layout.codes)
     _round_to_codes(model, run, world)
     metrics, before = validate([model], run, world, progress.base), progress.best
     scores = [own.get(CATALOGUE_NDCG, headline(own)) for own in (metrics, before) if own]
-    asked_for = run.settings.embedding.of(ITEM).compression != "auto"
+    asked_for = run.settings.embedding.of(ITEM).compression != "auto" or bool(start and start.update)
     kept = asked_for or not scores or scores[0] >= scores[1] - _MOST_LOST * abs(scores[1])
     verdict = f" validates at {scores[0]:.4f} against {scores[1]:.4f}, and" if scores else ""
     world.say(f"The item table as codes, {layout.compression:.1f}x smaller,{verdict} is {'' if kept else 'not '}kept")
     if kept:
         progress.before_codes, progress.step_before_codes = before, progress.best_step
+        progress.also_kept.append(progress.best_step)
         progress.best, progress.best_step = metrics, progress.step

@@ -75,7 +75,7 @@ class Feed:
         settings, data, device = run.settings, run.data, world.device
         self._data, self._seed, self._side = settings.data, key_of(settings.seed, stage), SideStream(device)
         self._device, self._shown = device, data.manifest.logged and settings.base.train_on != "events"
-        self._collator = build_collator(run.spec, data.catalogue, run.folder, device=device, ranks=world.ranks)
+        self._collator = build_collator(run.spec, data.catalogue, run.rows, device=device, ranks=world.ranks)
         self.batch_size, history, stored = run.batch_size(stage), settings.data.max_history, run.stores_requests(stage)
         # FiLM makes each request's encoding its own, so only stage 1 shares sequences.
         causal = isinstance(model.network.encoder, CausalEncoder) and not model.network.interaction.reads_history
@@ -91,13 +91,13 @@ class Feed:
         if not stored and not (self._negatives and run.spec.is_dot):
             self._lists = ListSampler(data, settings.data.negatives, device)
 
-        share = self.batch_size, self._seed, world.rank, world.ranks
+        share, mix = (self.batch_size, self._seed, world.rank, world.ranks), run.mix(stage)
         if stored:
-            self._stream = stored_stream(data, run.split_of(stage), history, settings.data.sample, *share)
+            self._stream = stored_stream(data, run.split_of(stage), history, settings.data.sample, *share, mix)
         else:
             per_user, later = settings.targets_per_user(stage), self._lists is not None
             order = EventOrder(history, self._shared, per_user, settings.data.sample, True, later)
-            self._stream = training_stream(data, order, *share)
+            self._stream = training_stream(data, order, *share, mix)
         self.steps_per_epoch = self._stream.steps_per_epoch
         self._fixed, self._shapes = compiles(run, world), dict[bool, FixedShapes]()
         if self._fixed and self.steps_per_epoch:

@@ -29,6 +29,7 @@ class StageModule(pl.LightningModule):
         self.stage: Stage = stage
         self.settings = settings = run.settings
         self.stage_settings, self._pace = settings.of(stage), run.pace(stage)
+        self._dense_rate = self._pace.learning_rate * run.dense_rate_share(stage)
         self.base_frozen = stage == "adapter" and settings.adapter.schedule == "frozen"
         model.tables.freeze(self.base_frozen)
         model.network.requires_grad_(not self.base_frozen)
@@ -91,7 +92,7 @@ class StageModule(pl.LightningModule):
         factor = self.stage_settings.decay**self.progress.decays * self._pace.warmup_factor(self.progress.step)
         if self.stage_settings.average != "none":
             factor *= 1 - 0.95 * (self.progress.step % self.validation_interval) / self.validation_interval
-        self._adam.param_groups[0]["lr"] = factor * self._pace.learning_rate
+        self._adam.param_groups[0]["lr"] = factor * self._dense_rate
         self.model.tables.set_learning_rate(factor * self._pace.table_learning_rate)
         if self._mean:
             self._mean.before_step(self.progress.step)

@@ -12,7 +12,7 @@ import pytorch_lightning as pl
 from ...modules.embeddings.placement import has_torchrec
 from ...slurm.jobs import requeue_if_running
 from ...slurm.signals import wants_requeue
-from ..runs.building import add_adapter, build_model, load_earlier_weights
+from ..runs.building import add_adapter, build_model
 from ..runs.capacity import TablePlan, table_plans
 from ..runs.checkpoints import Checkpoints, load
 from ..runs.progress import Progress, StageProgress, headline
@@ -28,6 +28,7 @@ from .callbacks.supervisor import Supervisor
 from .coding import code_items
 from .feed import Feed
 from .module import StageModule
+from .start import go_on, go_on_with_moments, judge_start, weigh_against_start
 from .strategy import TorchRecStrategy, reproducible
 
 logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
@@ -75,15 +76,22 @@ class _Schedule:
         self.model = build_model(run, world)
 
     def train(self, stage: Stage, latest: Path | None, profile: bool, watch: Watch | None) -> None:
-        run, world, model = self.run, self.world, self.model
+        world, model, first = self.world, self.model, self.run.settings.stages[0]
         resuming = stage in self.progress.stages
+        run = self.run.reading(start=stage != first and self.progress.keeps_start(first))
         if not resuming:
-            self._begin(stage)
+            self._begin(stage, run)
+        if self.progress.finished(stage):
+            return
         if stage == "adapter":
             add_adapter(model, run)
         progress, settings = self.progress.stages[stage], run.settings.of(stage)
+        if at_start := run.manifest.start is not None and progress.step == 0 and not progress.ended:
+            go_on(model, stage, run, world)
         module = StageModule(model, stage, run, progress, world)
-        if resuming and latest:
+        if at_start:
+            go_on_with_moments(module.training_state(), stage, run, world)
+        elif resuming and latest:
             load(latest, module.training_state(), world)
             world.say(f"Resuming the {stage} stage at step {progress.step:,}, from {latest.name}")
 
@@ -112,23 +120,32 @@ class _Schedule:
                     self._trainer(callbacks).fit(module, steps)
         self.checkpoints.wait()
         while progress.ended and not progress.finished:
-            (combine_snapshots if progress.snapshots else code_items)(model, stage, progress, run, world)
+            if progress.snapshots or progress.to_code:
+                (combine_snapshots if progress.snapshots else code_items)(model, stage, progress, run, world)
+            else:
+                progress.step += 1
+            if progress.to_weigh and not progress.to_code:
+                weigh_against_start(model, stage, self.progress, run, world)
+            progress.settle()
             supervisor.save()
             self.checkpoints.wait()
 
-    def _begin(self, stage: Stage) -> None:
-        progress = StageProgress()
+    def _begin(self, stage: Stage, run: Run) -> None:
+        progress = StageProgress(steps_per_epoch=1)
         if base := self.progress.stages.get("base"):
             load(self.run.checkpoints / self.progress.best_checkpoints()["base"], self.model.named_state(), self.world)
             # A new adapter is the identity, so the base's score is the one to beat.
             progress.best, progress.bar = base.best, headline(base.best) if base.best else None
             progress.base = base.best
-        else:
-            load_earlier_weights(self.model, self.run, self.world)
-        if self.model.codebook is not None and self.run.settings.trains_tables(stage):
+        if self.model.codebook is not None and run.settings.trains_tables(stage) and not run.is_idle(stage):
             self.model.codebook.rotation.zero_()
             progress.to_code = True
         self.progress.stages[stage] = progress
+        if (start := run.manifest.start) and run.data.manifest.report.requests["validation"]:
+            # Codes and a new base each change what validation has seen of the start.
+            progress.to_weigh = progress.to_code or (base is not None and start.adapter)
+        if start and not base:
+            judge_start(self.model, self.progress, run, self.world, self.checkpoints)
 
     def _trainer(self, callbacks: list[pl.Callback]) -> pl.Trainer:
         """A stage is one endless Lightning epoch: the supervisor knows the real ones, and ends it."""

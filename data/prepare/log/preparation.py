@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...catalogue import Catalogue
-from ...dataset import CLEAN_LOG, FINAL, TEST, TRAIN, Report
+from ...dataset import CLEAN_LOG, FINAL, TEST, TRAIN, Dataset, Report
 from ...drafts import spill_folder
 from ...errors import QuorankError
 from ...features.columns import keys_of
@@ -23,14 +23,16 @@ from ...loading.sampler import FairSampler, Sampler
 from ...requests import Values
 from ...schema import GAP, ITEM, TEXT_OPTIONS, USER, Feature, LogFormat, Objective, Schema, Scope, Statistics
 from ...vocabulary import Vocabulary
+from ..appending import HELD_OUT
 from ..parts import write_manifest
 from ..settings import PrepareSettings
 from .attributes import Attribute, FeatureFitter, by_index, infer_kind
 from .context import check_context
+from .holding import UNTRAINED, Untrained
 from .inputs import Inputs
 from .labels import LoggedTargets
 from .listed import add_listed
-from .splitting import GAP_COLUMN, Splitter, block_size, whole_users
+from .splitting import GAP_COLUMN, Splitter, block_size, row_groups, whole_users
 from .staging import Staging, connect, parquet_view
 from .statistics import Block, LoggedStatistics
 from .writing import SplitWriter
@@ -72,6 +74,7 @@ class _Preparation:
         )
         """The context columns that are in the log itself."""
 
+        self.block_of_user = np.zeros(0, np.int32)
         self.targets: LoggedTargets | None = None
         self.statistics: Statistics | None = None
 
@@ -120,15 +123,14 @@ class _Preparation:
         )
         if self.simultaneous and tally.ties and not self.inputs.logged and not report.requests["train"]:
             report.notes.append("no training event has an earlier one; if the file's order is true, give --ties file")
-        earlier = self.inputs.earlier
         write_manifest(
             self.folder,
             self._schema(),
+            self.inputs.earlier,
             category=self.inputs.category.name if self.inputs.category else None,
             logged=self.inputs.logged,
             repeats=repeats,
             text_ids=self.inputs.text_ids,
-            ancestors=[*earlier.manifest.ancestors, earlier.manifest.fingerprint] if earlier else [],
             options=self.inputs.options,
             sources=writer.sources,
             most_candidates=writer.most_candidates,
@@ -178,12 +180,30 @@ class _Preparation:
             if settings.split not in ("auto", "time") and "split" in settings.model_fields_set:
                 raise QuorankError("--validation-from and --test-from go only with --split time")
             return cutoffs
-        if settings.split == "time" or (settings.split == "auto" and self.inputs.logged):
+        if _split_kind(settings, self.inputs.logged) == "time":
             if self.fold > 0:
                 return self._fold_cutoffs()
             cutoffs = self.staging.time_cutoffs(_HELD_OUT_FROM)
             return cutoffs[1:] if settings.no_test else cutoffs
         return [] if settings.split == "none" else None
+
+    def _hold_out_of_appended(self, splitter: Splitter, earlier: Dataset) -> None:
+        """Hold out only what no earlier data trained on, and of a small addition so little that most of it trains."""
+        settings, logged = self.settings, self.inputs.logged
+        splitter.generation, kind = earlier.generation + 1, _split_kind(settings, logged)
+        if kind == "none" or settings.validation_from:
+            return
+        before = PrepareSettings.model_validate(earlier.manifest.options)
+        same = (kind, settings.no_test) == (_split_kind(before, earlier.manifest.logged), before.no_test)
+        untrained = Untrained(self.db, earlier, logged, settings.no_test)
+        increment = same and untrained.is_increment
+        if same and not untrained.new:
+            splitter.as_before = True
+        elif kind == "last" and increment:
+            splitter.last_splits = untrained.last_splits(len(splitter.user_counts), settings.seed)
+        elif kind == "time" and untrained.count:
+            levels = untrained.levels(untrained.size if increment else HELD_OUT * untrained.total)
+            splitter.cutoffs = self.staging.time_cutoffs(levels, UNTRAINED)[settings.no_test :]
 
     def _fold_cutoffs(self) -> list[float]:
         """An eighth of the earlier data's training targets, counted from their end."""
@@ -204,7 +224,7 @@ class _Preparation:
         return Feature(name=name, scope=attribute.scope, kind=kind or "categorical", column=column, separator=separator)
 
     def _write_clean_log(self) -> Splitter:
-        """Write the sorted, split rows, one row group a block, and add the id fields."""
+        """Write the sorted, split rows, in row groups of whole blocks, and add the id fields."""
         staging, users, items = self.staging, self._number("user"), self._number("item")
         staging.join()
         item_counts, user_counts = (np.zeros(len(vocabulary.ids) + 1, np.int64) for vocabulary in (items, users))
@@ -212,15 +232,16 @@ class _Preparation:
         splitter = Splitter(item_counts, user_counts, staging.dropped, self._cutoffs(), self.fold, of_events)
         shown = (np.zeros_like(item_counts), np.zeros_like(user_counts)) if self.inputs.logged else None
         splitter.no_test = self.settings.no_test
+        if self.inputs.earlier and not self.fold:
+            self._hold_out_of_appended(splitter, self.inputs.earlier)
         splitter.shown, splitter.context = shown, [self._unfitted(feature) for feature in self.context]
         splitter.context += filter(None, [self.inputs.action])
         if self.simultaneous:
             splitter.item_keys = np.zeros(len(item_counts), np.uint64)
             splitter.item_keys[items.indices] = keys_of(items.ids, self.settings.item, True, staging.codes[ITEM])
-        writer = None
-        for block in filter(
-            len, map(splitter, whole_users(staging.sorted_rows(self.simultaneous), block_size(staging.rows)))
-        ):
+        writer, self.block_of_user = None, np.zeros(len(user_counts), np.int32)
+        blocks = whole_users(staging.sorted_rows(self.simultaneous), block_size(staging.rows))
+        for block in filter(len, map(splitter, row_groups(blocks, self.block_of_user))):
             writer = writer or pq.ParquetWriter(
                 self.folder / CLEAN_LOG, block.schema, compression="zstd", use_dictionary=False, write_statistics=False
             )
@@ -323,7 +344,9 @@ class _Preparation:
             if settings.sampler == "fair" and not self.inputs.logged and events.any()
         }
         mixer = Sampler(pools, settings.negatives)
-        writer = SplitWriter(self.folder, mixer, fair, settings.seed, self.inputs.logged, self.simultaneous)
+        writer = SplitWriter(
+            self.folder, mixer, fair, settings.seed, self.inputs.logged, self.simultaneous, self.block_of_user
+        )
         statistics = self._fit_statistics()
         for block, features in self._blocks():
             labels, targets = self.targets(block) if self.targets else (None, {})
@@ -362,6 +385,10 @@ class _Preparation:
         # As a column of single rows, `labels` is `label`.
         labels = ["label" if label == LABELS and impressions.as_lists else label for label in impressions.labels]
         return LoggedTargets(self.db, labels, listwise, before.objectives if before else ())
+
+
+def _split_kind(settings: PrepareSettings, logged: bool) -> str:
+    return settings.split if settings.split != "auto" else "time" if logged else "last"
 
 
 def _stored_column(feature: Attribute | Feature) -> str:

@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 import pyarrow as pa
 
-from ...dataset import FINAL, TEST, TRAIN, VALIDATION
+from ...dataset import FINAL, SINCE, TEST, TRAIN, VALIDATION
 from ...errors import QuorankError
 from ...features.events import cell_keys, duplicate_events, time_gaps
 from ...hashing import combined, numbered
@@ -23,6 +23,7 @@ EVENT = -1
 MAX_LOGGED_CANDIDATES = 10_000
 _MIN_BLOCKS = 128
 _BLOCK_EVENTS = (256, 65_536)
+_GROUP_ROWS = 16_384
 
 
 def block_size(events: int) -> int:
@@ -72,6 +73,19 @@ def whole_users(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.Tab
         yield pa.Table.from_batches(held)
 
 
+def row_groups(blocks: Iterable[pa.Table], block_of_user: np.ndarray) -> Iterator[pa.Table]:
+    """Join small blocks, since each step of the work has a fixed cost. Note each user's block in `block_of_user`."""
+    held: list[pa.Table] = []
+    for number, block in enumerate(blocks):
+        block_of_user[np.asarray(block["user"])] = number
+        held.append(block)
+        if sum(map(len, held)) >= _GROUP_ROWS:
+            yield pa.concat_tables(held).combine_chunks()
+            held = []
+    if held:
+        yield pa.concat_tables(held).combine_chunks()
+
+
 @dataclass
 class Splitter:
     """A splitter adds the column `split` to blocks, and tallies what it sees."""
@@ -93,6 +107,12 @@ class Splitter:
     """A hash of each item's id, which orders simultaneous events. None keeps events of one time in file order."""
     no_test: bool = False
     """Whether each user's last target is for validation, and none is for the test split."""
+    last_splits: np.ndarray | None = None
+    """By user, the split of the last target, in place of holding out everyone's last two."""
+    as_before: bool = False
+    """Whether the rows of appended data keep their splits, and a new one takes that of the row before it."""
+    generation: int = 0
+    """How many appends led to this data."""
     held_out_counts: dict[int, np.ndarray] = field(init=False)
     """Each item's events in the validation split and in the test split."""
     rows: int = 0
@@ -114,25 +134,18 @@ class Splitter:
         user, item, time = (np.asarray(block[name]) for name in ("user", "item", "time"))
         request = request_column(block)
         event, tied = request == EVENT, tied_rows(block, self.item_keys is not None)
-        if self.fold == FINAL:
-            split = np.where(np.asarray(block["earlier_split"]) == TEST, TEST, TRAIN)
-        elif self.cutoffs is not None:
-            split = np.searchsorted(self.cutoffs, time, side="right")
-        else:
-            split = _last_two(
-                user, request == self.rows + np.arange(len(block)) if logged else ~tied, self.fold, self.no_test
-            )
+        split = self._splits(block, request == self.rows + np.arange(len(block)) if logged else ~tied)
         if self.fold:
-            block = block.drop_columns("earlier_split")
-        elif "earlier_split" in block.column_names:
+            block = block.drop_columns(["earlier_split", SINCE])
+        elif self.generation:
             # A run that starts from an earlier one must not be judged on what that one has learned.
-            trained, lengths = (
-                offsets_of(np.asarray(block["earlier_split"].fill_null(TEST)) == TRAIN),
-                run_lengths(user),
-            )
+            was_trained, lengths = np.asarray(block["earlier_split"].fill_null(TEST)) == TRAIN, run_lengths(user)
+            trained = offsets_of(was_trained)
             known = np.repeat(trained[offsets_of(lengths)[1:]], lengths) > trained[moment_starts(tied)]
             self.kept_training += int(np.count_nonzero(split[known]))
-            split[known], block = TRAIN, block.drop_columns("earlier_split")
+            split[known] = TRAIN
+            since = np.where(was_trained, np.asarray(block[SINCE].fill_null(0)), self.generation).astype(np.int32)
+            block = block.drop_columns(["earlier_split", SINCE]).append_column(SINCE, pa.array(since))
 
         np.add.at(self.item_counts, item[event & (split == TRAIN)], 1)
         np.add.at(self.user_counts, user[event & (split == TRAIN)], 1)
@@ -151,6 +164,21 @@ class Splitter:
             block = block.drop_columns([name for name in block.column_names if name == GAP_COLUMN])
             block = block.append_column(GAP_COLUMN, pa.array(_gaps(user, time, event, tied)))
         return block.append_column("split", pa.array(split.astype(np.int8)))
+
+    def _splits(self, block: pa.Table, opens_target: np.ndarray) -> np.ndarray:
+        user = np.asarray(block["user"])
+        if self.fold == FINAL:
+            return np.where(np.asarray(block["earlier_split"]) == TEST, TEST, TRAIN)
+        if self.as_before:
+            # A user's splits never go back, so a running maximum within each user fills the gaps.
+            floor = (TEST + 1) * np.cumsum(np.diff(user, prepend=-1) != 0)
+            return np.maximum.accumulate(floor + np.asarray(block["earlier_split"].fill_null(TRAIN))) - floor
+        if self.cutoffs is not None:
+            return np.searchsorted(self.cutoffs, np.asarray(block["time"]), side="right")
+        if self.last_splits is not None:
+            is_last = _last_two(user, opens_target, 0, no_test=True) == VALIDATION
+            return np.where(is_last, self.last_splits[user], TRAIN)
+        return _last_two(user, opens_target, self.fold, self.no_test)
 
     def _in_canonical_order(self, block: pa.Table) -> pa.Table:
         """Order simultaneous events by all that they hold, so that the file's order among them leaves no trace."""

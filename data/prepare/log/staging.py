@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ...dataset import CLEAN_LOG, Dataset
+from ...dataset import CLEAN_LOG, SINCE, Dataset
 from ...errors import QuorankError
 from ...io.cells import Cells, are_codes, as_text, check_ids
 from ...io.times import Clock, read_clock, same_units
@@ -72,9 +72,11 @@ class Staging:
         if earlier is not None:
             parquet_view(db, "earlier", earlier.folder / CLEAN_LOG)
             self.rows = self.earlier_rows = pq.read_metadata(earlier.folder / CLEAN_LOG).num_rows
-            self._selects.append(
-                "SELECT * EXCLUDE (split, file_row_number), file_row_number AS row, split AS earlier_split FROM earlier"
-            )
+            since = "" if SINCE in db.sql("FROM earlier").columns else f", {earlier.generation} AS {SINCE}"
+            self._selects.append(f"""
+                SELECT * EXCLUDE (split, file_row_number), file_row_number AS row, split AS earlier_split{since}
+                FROM earlier
+            """)
             self._check_clock(
                 Clock("time", bool(earlier.schema.log and earlier.schema.log.dates)), "earlier", str(earlier.folder)
             )
@@ -201,13 +203,18 @@ class Staging:
     def _has(self, column: str) -> bool:
         return column in self._db.sql("FROM numbered").columns
 
-    def time_cutoffs(self, levels: Sequence[float]) -> list[float]:
-        """Return two quantiles of the times of a fixed sample of the logged requests, or else of the events."""
+    def time_cutoffs(self, levels: Sequence[float], among: str | None = None) -> list[float]:
+        """Return two quantiles of the times of a fixed sample of the logged requests, or else of the events.
+
+        `among` names a table of some of those to take the sample from.
+        """
         rows, count = "FROM numbered WHERE time IS NOT NULL", self.rows
         if self._has("request"):
             rows += " AND request = row"
-            count = self._db.sql(f"SELECT count(*) {rows}").fetchall()[0][0]
-        sample = f"{rows} AND hash(row) % {count // _QUANTILE_SAMPLE + 1} = 0"
+        sampled = f"FROM {among} WHERE true" if among else rows
+        if among or self._has("request"):
+            count = self._db.sql(f"SELECT count(*) {sampled}").fetchall()[0][0]
+        sample = f"{sampled} AND hash(row) % {count // _QUANTILE_SAMPLE + 1} = 0"
         first, second = self._db.sql(f"SELECT quantile_disc(time, {list(levels)}) {sample}").fetchall()[0][0] or (0, 0)
         if first == second:  # Coarse times, such as days, would leave nothing to validate on.
             before = self._db.execute(f"SELECT max(time), min(time) {rows} AND time < ?", [second]).fetchall()[0]

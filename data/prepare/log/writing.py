@@ -1,6 +1,7 @@
 """Write blocks of users as training sequences, and as requests with fixed candidates."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -8,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...dataset import TEST, TRAIN, VALIDATION, Split
+from ...dataset import SINCE, TEST, TRAIN, VALIDATION, Split
 from ...errors import QuorankError
 from ...hashing import key_of
 from ...jagged import Jagged, offsets_of, ranges
@@ -18,6 +19,8 @@ from ...requests import MAX_SOURCES, PADDING, RequestSet, Values, feature_column
 from ...schema import Scope
 from ..parts import BlockWriter
 from .splitting import EVENT, request_column, run_lengths, tied_rows
+
+_FEW_REQUESTS = 512
 
 
 class _Targets(NamedTuple):
@@ -40,10 +43,11 @@ class _Users:
         self.training = rows.keep(self.is_event & (self.split == TRAIN))
         self.tied = tied_rows(block, simultaneous)
         self.events_before = offsets_of(self.is_event)[moment_starts(self.tied)] - self.events.offsets[self.of_row]
+        self.since = np.asarray(block[SINCE]) if SINCE in block.column_names else None
 
 
 class SplitWriter:
-    """This writer stores blocks of the clean log as blocks of every split."""
+    """This writer stores row groups of the clean log as blocks of every split."""
 
     def __init__(
         self,
@@ -53,15 +57,17 @@ class SplitWriter:
         seed: int,
         logged: bool,
         simultaneous: bool,
+        block_of_user: np.ndarray,
     ) -> None:
         """A held-out split gets its negatives from its `fair` sampler if it has one, and otherwise from the `mixer`."""
         self.blocks, self._mixer, self._fair = BlockWriter(folder), mixer, fair
         self._seed, self._logged, self._simultaneous = seed, logged, simultaneous
+        self._block_of_user = block_of_user
         self.sources: list[str] = [] if logged else list(SOURCES)
         self.fallbacks = self.unmatched = self.most_candidates = 0
 
     def add(self, block: pa.Table, features: Mapping[Scope, Values], labels: np.ndarray | None) -> None:
-        """Write a block, whose `features` and any logged `labels` have a row for each of its rows."""
+        """Write a row group, whose `features` and any logged `labels` have a row for each of its rows."""
         users = _Users(block, self._simultaneous)
         lengths, training = users.training.lengths, np.flatnonzero(users.is_event & (users.split == TRAIN))
         sequences = {"user": users.ids, "items": users.training.to_arrow()}
@@ -69,16 +75,14 @@ class SplitWriter:
             sequences["tied"] = Jagged(users.tied[training], users.training.offsets).to_arrow()
         for scope in ("request", "event"):
             sequences |= feature_columns(scope, take_values(features[scope], training), lengths)
-        self.blocks.add("train", pa.table(sequences), int(np.count_nonzero(users.events_before[training])))
+        self._add_blocks("train", pa.table(sequences), users, training[users.events_before[training] > 0])
 
         splits: dict[Split, int] = {"logged": TRAIN} if self._logged else {}
         for name, code in (splits | {"validation": VALIDATION, "test": TEST}).items():
             chosen = users.split == code
-            targets = (
-                self._sampled(users, code, name) if labels is None else self._as_logged(block, users, chosen, labels)
-            )
-            if len(targets.rows):
-                self._add_requests(cast(Split, name), users, targets, features)
+            own = self._sampled(users, code, name) if labels is None else self._as_logged(block, users, chosen, labels)
+            if len(own.rows):
+                self._add_requests(cast(Split, name), users, own, features)
 
     def _sampled(self, users: _Users, code: int, split: str) -> _Targets:
         """Make a request of every event of the split, unless no negative is left for it."""
@@ -133,5 +137,18 @@ class SplitWriter:
             past_events=ends,
             features={scope: take_values(values, rows[scope]) for scope, values in features.items()},
         )
-        self.blocks.add(split, requests.to_arrow(), len(requests))
+        self._add_blocks(split, requests.to_arrow(), users, targets.rows)
         self.most_candidates = max(self.most_candidates, int(targets.candidates.lengths.max()))
+
+    def _add_blocks(self, split: Split, table: pa.Table, users: _Users, targets: np.ndarray) -> None:
+        """Cut a table with a row for each user into blocks. Its targets stand at the given rows of the clean log."""
+        counts = np.bincount(users.of_row[targets], minlength=len(users.ids))
+        counts = counts if split == "train" else counts[counts > 0]
+        cuts = offsets_of(run_lengths(self._block_of_user[np.asarray(table["user"])])).tolist()
+        if users.since is not None and split in ("train", "logged"):
+            table = table.append_column(SINCE, Jagged.from_lengths(users.since[targets], counts).to_arrow())
+        elif users.since is not None and len(targets) < _FEW_REQUESTS:
+            # An append holds out so little that opening its blocks would cost more than scoring them.
+            cuts = [0, len(table)]
+        for start, stop in pairwise(cuts):
+            self.blocks.add(split, table[start:stop], int(counts[start:stop].sum()))

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ...dataset import Dataset, Report
+from ...dataset import SINCE, TRAIN, Dataset, Report
 from ...drafts import spill_folder
 from ...errors import QuorankError, suggestion
 from ...features.columns import infer_objective, keys_of, read_labels, read_times, read_values, request_numbers
@@ -28,7 +28,7 @@ from ...transforms import FeatureList
 from ..settings import PrepareSettings
 from .overlap import find_overlap
 from .roles import describe_column, group_keys
-from .splitting import find_time, split_rows
+from .splitting import Earlier, find_time, split_rows
 from .writing import write_table
 
 MAX_COLUMNS, MAX_ROWS = 2000, 1_000_000_000
@@ -74,8 +74,32 @@ def prepare_table(location: str | Path | None, out: Path, settings: PrepareSetti
                 schema, report = _Reading(location, settings, scratch, store, earlier).run()
         report.earlier_rows = earlier.manifest.report.events if earlier else 0
         schema.split, schema.listed = _split_kind(schema, settings), listed or schema.listed
-        store.write("split", split_rows(store, schema, settings))
-        return write_table(draft, schema, report, settings.model_dump(mode="json", exclude=_NOT_KEPT))
+        options = settings.model_dump(mode="json", exclude=_NOT_KEPT)
+        if earlier is None or not _goes_on(earlier, schema, settings, location is not None):
+            store.write("split", split_rows(store, schema, settings))
+            return write_table(draft, schema, report, options)
+        stored = ColumnStore(earlier.folder)
+        splits = Earlier(stored.read("split"), _splits_alike(earlier, schema, settings))
+        store.write("split", split := split_rows(store, schema, settings, earlier=splits))
+        since, trained = np.full(len(split), earlier.generation + 1, np.int32), np.flatnonzero(splits.split == TRAIN)
+        since[trained] = stored.read(SINCE)[trained] if earlier.generation else 0
+        store.write(SINCE, since)
+        return write_table(draft, schema, report, options, earlier)
+
+
+def _splits_alike(earlier: Dataset, schema: Schema, settings: PrepareSettings) -> bool:
+    before = PrepareSettings.model_validate(earlier.manifest.options)
+    same_times = not settings.validation_from or all(getattr(settings, n) == getattr(before, n) for n in _CUTOFFS)
+    same_kind = (schema.split, settings.no_test, settings.seed) == (earlier.schema.split, before.no_test, before.seed)
+    return same_kind and same_times
+
+
+def _goes_on(earlier: Dataset, schema: Schema, settings: PrepareSettings, has_rows: bool) -> bool:
+    """Tell whether the earlier data's fit is kept. Other features, or the same rows split anew, are fitted afresh."""
+    refits_an_update = schema.split == "none" and earlier.generation > 0
+    return schema.listed == earlier.schema.listed and (
+        has_rows or refits_an_update or _splits_alike(earlier, schema, settings)
+    )
 
 
 def rewrite_table(data: Dataset, draft: Path, listed: FeatureList | None = None, fold: int = 0) -> Report:

@@ -1,7 +1,7 @@
 """Decide which of a table's rows train, validate and test. A request's rows always stay together."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -12,10 +12,9 @@ from ...features.targets import require_two_labels
 from ...hashing import key_of, numbered, uniforms
 from ...io.times import read_cutoffs
 from ...schema import Schema
+from ..appending import HELD_OUT, held_out_size, is_increment
 from ..settings import PrepareSettings
 
-_HELD_OUT = 0.1
-"""The share of each held-out split."""
 _FEW_MISSING, _OFTEN_MISSING = 0.01, 0.2
 _MANY_TIMES = 10
 
@@ -49,8 +48,17 @@ def find_time(columns: Iterable[tuple[str, np.ndarray]], settings: PrepareSettin
     return None, [f"the split is not by time, since {reason}; --time overrules that" for reason in reasons]
 
 
-def split_rows(store: ColumnStore, schema: Schema, settings: PrepareSettings, fold: int = 0) -> np.ndarray:
-    """Assign each row to a split.
+class Earlier(NamedTuple):
+    """This holds the splits of the rows that a table was appended to, and whether it is split in the same way."""
+
+    split: np.ndarray
+    alike: bool
+
+
+def split_rows(
+    store: ColumnStore, schema: Schema, settings: PrepareSettings, fold: int = 0, earlier: Earlier | None = None
+) -> np.ndarray:
+    """Assign each row to a split. What the `earlier` data trained on is never held out.
 
     Fold k validates on the k-th share before the usual one. By time, the rows after it are not used.
     """
@@ -59,10 +67,25 @@ def split_rows(store: ColumnStore, schema: Schema, settings: PrepareSettings, fo
     request, labels = store.read("request"), store.read("label")
     if schema.split == "none":
         return np.full(len(request), TRAIN, np.int8)
+    new = len(request) - len(earlier.split) if earlier else len(request)
+    if earlier and earlier.alike and not new:
+        return earlier.split
     if schema.split == "time":
-        split = _by_time(store.column(schema, str(schema.time)), request, schema, settings, fold)
+        share, units = HELD_OUT, request
+        if earlier and earlier.alike and is_increment(new, len(request)):
+            share = held_out_size(new, len(request), schema.objective) / len(request)
+        if earlier:
+            untrained = len(request) - np.count_nonzero(earlier.split == TRAIN)
+            share = min(share, max(untrained, 1) / len(request) / (2 - settings.no_test))
+        split = _by_time(store.column(schema, str(schema.time)), request, schema, settings, fold, share)
     else:
-        split = _at_random(_units(store, request, settings), labels, settings, fold)
+        split = _at_random(units := _units(store, request, settings), labels, settings, fold)
+    if earlier:
+        # Random splits stay as they were, while those by time move on.
+        stays = np.flatnonzero((earlier.split == TRAIN) | (earlier.alike and schema.split != "time"))
+        of_unit = np.full(units.max() + 1, -1, np.int8)
+        of_unit[units[stays]] = earlier.split[stays]
+        split = np.where(of_unit[units] < 0, split, of_unit[units])
     if not fold and np.ptp(labels):
         for code, name in ((VALIDATION, "validation"), (TEST, "test")):
             own = labels[split == code]
@@ -70,9 +93,9 @@ def split_rows(store: ColumnStore, schema: Schema, settings: PrepareSettings, fo
     return split
 
 
-def _levels(fold: int, no_test: bool) -> np.ndarray:
+def _levels(fold: int, no_test: bool, share: float = HELD_OUT) -> np.ndarray:
     """Return the shares of the rows that come before validation, before its end, and before the test split."""
-    return 1 - _HELD_OUT * (np.array([fold + 2, fold + 1, 1]) - no_test)
+    return 1 - share * (np.array([fold + 2, fold + 1, 1]) - no_test)
 
 
 def _cuts(values: np.ndarray, levels: np.ndarray, method: Literal["linear", "higher"] = "linear") -> np.ndarray:
@@ -119,7 +142,7 @@ def _at_random(units: np.ndarray, labels: np.ndarray, settings: PrepareSettings,
 
 
 def _by_time(
-    times: np.ndarray, request: np.ndarray, schema: Schema, settings: PrepareSettings, fold: int
+    times: np.ndarray, request: np.ndarray, schema: Schema, settings: PrepareSettings, fold: int, share: float
 ) -> np.ndarray:
     firsts, dates = np.full(request.max() + 1, np.inf), schema.column(str(schema.time)).dates
     np.minimum.at(firsts, request, times)
@@ -128,7 +151,7 @@ def _by_time(
         start, end = times_given[0], np.nextafter(times.max(), np.inf) if settings.no_test else times_given[1]
         cuts = np.array([start - fold * (end - start), end - fold * (end - start), end])
     else:
-        cuts = _cuts(firsts[request], _levels(fold, settings.no_test), "higher")
+        cuts = _cuts(firsts[request], _levels(fold, settings.no_test, share), "higher")
         if cuts[0] == cuts[1]:  # Coarse times, such as days, may put both cuts at one.
             cuts[0] = firsts[firsts < cuts[1]].max(initial=-np.inf)
     periods = np.array([TRAIN, VALIDATION, UNUSED, TEST], np.int8)

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ...arrays import reserved_matrix
 from ...catalogue import Catalogue
-from ...dataset import TEST, TRAIN, UNUSED, VALIDATION, Report, Split
+from ...dataset import SINCE, TEST, TRAIN, UNUSED, VALIDATION, Dataset, Report, Split
 from ...drafts import spill_folder
 from ...errors import QuorankError
 from ...features.buckets import fit_knots, normalised
@@ -29,12 +30,18 @@ _BLOCK_CELLS = 1 << 20
 _KEEPS_SINGLETONS_UP_TO = 1_000_000
 
 
-def write_table(folder: Path, schema: Schema, report: Report, options: dict[str, Any]) -> Report:
-    """Complete a data set whose store is in `folder`."""
+def write_table(
+    folder: Path, schema: Schema, report: Report, options: dict[str, Any], earlier: Dataset | None = None
+) -> Report:
+    """Complete a data set whose store is in `folder`.
+
+    It keeps the buckets, scales and values of any `earlier` data, so that a run can go on from one of that data.
+    """
     for transform in schema.listed.features:
         _check(transform, schema)
     with spill_folder(folder, options.get("spill")) as scratch:
-        writer = _Writer(folder, schema.model_copy(update={"features": [], "edges": {}}), scratch)
+        edges = dict(earlier.schema.edges) if earlier else {}
+        writer = _Writer(folder, schema.model_copy(update={"features": [], "edges": edges}), scratch, earlier)
         values, warnings = writer.encode()
         requests, widest = writer.write_blocks(values, options["seed"])
     (folder / LIST_FILE).write_text(schema.listed.text(), encoding="utf-8")
@@ -47,7 +54,9 @@ def write_table(folder: Path, schema: Schema, report: Report, options: dict[str,
         "training_events": int(writer.training.sum()),
     }
     report = report.model_copy(update={"requests": requests, "notes": notes, **counts})
-    write_manifest(folder, writer.schema, options=options | {"spill": None}, most_candidates=widest, report=report)
+    write_manifest(
+        folder, writer.schema, earlier, options=options | {"spill": None}, most_candidates=widest, report=report
+    )
     return report
 
 
@@ -79,8 +88,20 @@ def _fitted(objective: Objective, labels: np.ndarray, weights: np.ndarray) -> Ob
     return objective.model_copy(update=label_moments(known, weights[rows]))
 
 
+def _with_earlier_keys(keys: np.ndarray, earlier: Dataset, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Add a feature's earlier keys to its sorted `keys`. Also return the generation in which each first came."""
+    feature = earlier.schema.feature(name)
+    own = slice(feature.first + 1, feature.first + feature.size)
+    before = earlier.catalogue.array(KEYS)[own]
+    keys = np.union1d(before, keys)
+    since = np.full(len(keys), earlier.generation + 1, np.int32)
+    since[keys.searchsorted(before)] = earlier.values_since()[own]
+    return keys, since
+
+
 class _Writer:
-    def __init__(self, folder: Path, schema: Schema, scratch: Path) -> None:
+    def __init__(self, folder: Path, schema: Schema, scratch: Path, earlier: Dataset | None) -> None:
+        self.earlier = earlier
         self.folder, self.schema, self.scratch, self.store = folder, schema, scratch, ColumnStore(folder)
         self.split, self.labels = self.store.read("split"), self.store.read("label")
         self.training = self.split == TRAIN
@@ -92,8 +113,9 @@ class _Writer:
         if weights is not None:
             weights = weights / require_some_weight(weights[self.training].mean())
         counted = np.ones(self.training.sum()) if weights is None else weights[self.training]
-        pairs = zip(schema.objectives, [self.labels, *further], strict=True)
-        schema.objectives = [_fitted(objective, labels[self.training], counted) for objective, labels in pairs]
+        if earlier is None:
+            pairs = zip(schema.objectives, [self.labels, *further], strict=True)
+            schema.objectives = [_fitted(objective, labels[self.training], counted) for objective, labels in pairs]
         if positions is not None:
             schema.position_shares = position_shares(positions[self.training])
         self.targets = target_values(further, weights, positions)
@@ -111,28 +133,34 @@ class _Writer:
             raise QuorankError("the table has no column to learn from; give the roles of some with --roles")
         own, singles = {transform.name for transform in schema.column_transforms}, len(transforms) - len(multis)
         values: Values = {PACKED: self._matrix("ids", singles, np.int32)} if singles else {}
-        keys, counts, warnings, first = [], [], [], 0
+        keys, counts, since, warnings, first = [], [], [], [], 0
         for number, transform in enumerate(sorted(transforms.values(), key=lambda t: t.name in multis)):
             found, multi = self.transformer.keys(transform), transform.name in multis
             seen = found.values[self.training[found.row_of_value]] if multi else found[self.training]
             known, times = np.unique(seen, return_counts=True)
             kept = times > (len(known) > _KEEPS_SINGLETONS_UP_TO)
+            # Dropped and unseen values train the unknown one about as often as rare ones occur.
+            own_keys, own_counts, rare = known[kept], times[kept], (times == 1).sum()
+            if self.earlier:
+                own_keys, own_since = _with_earlier_keys(own_keys, self.earlier, transform.name)
+                at = indices_of(own_keys, np.insert(known, 0, 0), 0)
+                own_counts = np.insert(times, 0, 0)[at]
+                since.append(np.insert(own_since, 0, 0))
             feature = Feature(
                 name=transform.name,
                 scope="candidate",
                 kind="multi" if multi else "numeric" if transform.buckets else "categorical",
                 transform=transform,
                 first=first,
-                size=1 + int(kept.sum()),
+                size=1 + len(own_keys),
                 multi=multi,
                 derived=transform.name not in own and not transform.statistic,
             )
             if (first := first + feature.size) >= 2**31:
                 raise QuorankError("the features have over 2^31 values in all; leave some out")
             schema.features.append(feature)
-            keys.append(np.insert(known[kept], 0, 0))
-            # Dropped and unseen values train the unknown one about as often as rare ones occur.
-            counts.append(np.insert(times[kept], 0, (times == 1).sum()))
+            keys.append(np.insert(own_keys, 0, 0))
+            counts.append(np.insert(own_counts, 0, rare))
             indices = indices_of(found, keys[-1], feature.first)
             if multi:
                 values[feature.key] = indices
@@ -145,6 +173,8 @@ class _Writer:
         catalogue = Catalogue(self.folder, [])
         catalogue.save(f"{PACKED}.counts", np.concatenate(counts).astype(np.int64))
         catalogue.save(KEYS, np.concatenate(keys))
+        if since:
+            catalogue.save(f"{SINCE}.{PACKED}", np.concatenate(since))
         if arrays := history_arrays(schema):
             order = np.argsort(self.column(str(schema.time)), kind="stable")
             for column, name in arrays.items():
@@ -162,7 +192,8 @@ class _Writer:
         numbers = self._matrix("numbers", len(sources), np.float32)
         for column, (index, transform) in enumerate(sources.values()):
             values = self.transformer.numbers(transform)
-            knots = fit_knots(values[self.training])
+            fitted = self.earlier.schema.feature(transform.name).knots if self.earlier else None
+            knots = fitted or fit_knots(values[self.training])
             features[index] = features[index].model_copy(update={"numbers": 1, "knots": knots})
             numbers[:, column] = normalised(values, knots)
         return {NUMBERS: numbers}
@@ -170,6 +201,7 @@ class _Writer:
     def write_blocks(self, values: Values, seed: int) -> tuple[dict[Split, int], int]:
         request, rng = self.store.read("request"), np.random.default_rng(seed)
         blocks, widest = BlockWriter(self.folder), 1
+        since = self.store.read(SINCE) if self.earlier else None
         per_block = max(_BLOCK_CELLS // len(self.schema.features), 1)
         for split, code in _CODES.items():
             chosen = np.flatnonzero(self.split == code)
@@ -185,6 +217,8 @@ class _Writer:
                 own = {
                     key: v.take(rows.values) if isinstance(v, Jagged) else v[rows.values] for key, v in values.items()
                 }
-                block = RequestSet.without_history(rows.lengths, self.labels[rows.values], own)
-                blocks.add(split, block.to_arrow(), len(block))
+                block = RequestSet.without_history(rows.lengths, self.labels[rows.values], own).to_arrow()
+                if since is not None and code == TRAIN:
+                    block = block.append_column(SINCE, pa.array([since[rows.values[rows.offsets[:-1]]]]))
+                blocks.add(split, block, len(rows))
         return blocks.close(), widest
