@@ -19,8 +19,8 @@ class _Deferred:
 
         return numba.njit(**self._options)(self.py_func)
 
-    def __call__(self, *arguments: Any) -> Any:
-        return self._compiled(*arguments)
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        return self._compiled(*arguments, **named)
 
     def __getattr__(self, name: str) -> Any:
         # Numba asks a global for `_numba_type_`, and for `targetoptions` to inline it.

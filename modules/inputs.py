@@ -78,8 +78,10 @@ class PiecewiseLinear(nn.Module):
 
     def forward(self, ranks: Tensor) -> Tensor:
         """Map [n, numbers] ranks to [n, D]."""
-        ramps = ranks[..., None].clamp(self.low, self.high) - torch.zeros_like(self.low).clamp(self.low, self.high)
-        return ramps.flatten(1) @ self.slopes.flatten(0, 1)
+        # With the numbers innermost, the loops are long enough to vectorise.
+        low, high = self.low[:, None], self.high[:, None]
+        ramps = ranks[:, None].clamp(low, high) - torch.zeros_like(low).clamp(low, high)
+        return ramps.flatten(1) @ self.slopes.transpose(0, 1).flatten(0, 1)
 
 
 class Projection(nn.Module):

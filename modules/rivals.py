@@ -49,7 +49,7 @@ class RivalAdapter(nn.Module):
         encoded = self.encode(torch.cat([self.norm(vectors), scores], 2)).relu()
         compared = torch.cat([numbers, scores], 2)
         logits = self.weigh(encoded) + compared @ self.leanings
-        weights = logits.masked_fill(~mask[..., None], -1e9).softmax(1).mT
+        weights = logits.masked_fill(~mask[..., None], -1e9).softmax(1).transpose(1, 2)
         differences = (compared[:, :, None] - (weights @ compared)[:, None]).flatten(2)[..., None]
         ramps = (differences.clamp(self.low, self.high) - self.low) / (self.high - self.low) - 0.5
         hidden = self.of_differences(torch.cat([ramps.flatten(2), _standing(compared.detach(), mask)], 2))
@@ -59,7 +59,17 @@ class RivalAdapter(nn.Module):
 
 def _standing(values: Tensor, mask: Tensor) -> Tensor:
     """Map [T, C, N] to each value's share of rivals below it less that above it, from -1 to 1."""
-    values = values.masked_fill(~mask[..., None], torch.inf).mT.contiguous()
-    ordered, size = values.sort(2).values, mask.sum(1).clamp(min=1)[:, None, None]
-    below, through = torch.searchsorted(ordered, values), torch.searchsorted(ordered, values, right=True)
-    return ((below + through - size) / size).clamp(max=1).mT
+    values, absent = values.transpose(1, 2).contiguous(), ~mask[:, None]
+    size = mask.sum(1).clamp(min=1)[:, None, None]
+    # Equal values keep their order both ways, so they cancel out.
+    from_below = _places(values.masked_fill(absent, torch.inf), descending=False)
+    from_above = _places(values.masked_fill(absent, -torch.inf), descending=True)
+    return ((from_below - from_above) / size).transpose(1, 2)
+
+
+def _places(values: Tensor, descending: bool) -> Tensor:
+    """Give each of [T, N, C] values its place in a stable sort."""
+    # ONNX's sort is always stable, and its exporter does not take the option.
+    options = {} if torch.jit.is_tracing() else {"stable": True}
+    order = values.sort(dim=2, descending=descending, **options).indices
+    return order.scatter(2, order, torch.arange(values.shape[2], device=values.device).expand_as(values))

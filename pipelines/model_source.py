@@ -1,12 +1,15 @@
 """Where a command's ranks load their model from."""
 
-from pathlib import Path
-from typing import NamedTuple, TypeVar
+from __future__ import annotations
 
-import torch
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from .serving.exported_model import ExportedModel
 from .serving.manifest import ExportManifest
+
+if TYPE_CHECKING:
+    import torch
 
 M = TypeVar("M", bound=ExportedModel)
 
@@ -26,6 +29,6 @@ class ModelSource(NamedTuple):
             manifest.require_no_code(self.folder)
         return manifest
 
-    def load(self, kind: type[M], device: torch.device) -> M:
+    def load(self, kind: type[M], device: str | torch.device) -> M:
         """Load the model as a `Ranker` or a `TableRanker`."""
         return kind.load(self.folder, device, items=self.items, text_model=self.text_model, allow_code=self.allow_code)

@@ -1,14 +1,15 @@
 """An exported model, for ranking candidates and recommending items inside one process."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
 
 from ..data.checked_files import CheckedFiles
 from ..data.errors import QuorankError
@@ -16,9 +17,10 @@ from ..data.featurizer.histories import HISTORY, HISTORY_TIME, USER_ID
 from ..data.featurizer.ids import as_integers, id_array, ids_by_index
 from ..data.featurizer.item_file import ItemFile
 from ..data.featurizer.item_filter import ITEM_ID, ItemFilter, ItemSelection, ItemSelector
+from ..data.featurizer.one_request import Featurized, OneRequest
 from ..data.featurizer.open_requests import ALLOW, EXCLUDE
-from ..data.featurizer.values import id_cells, plain_value, plain_values, require_list
-from ..data.io.cells import CANDIDATES, Cells
+from ..data.featurizer.values import id_cells, plain_value, plain_values
+from ..data.io.cells import CANDIDATES, Cells, numbers_of
 from ..data.jagged import Jagged, list_lengths
 from ..data.requests import PADDING, nested
 from ..data.schema import ITEM
@@ -27,11 +29,18 @@ from ..data.tally import add_to
 from ..data.vocabulary import UNKNOWN
 from .serving.exported_model import Blend, ExportedModel
 from .serving.manifest import ATTRIBUTES, INDEX
-from .serving.recommender import Recommender, Wanted
-from .serving.search import Top
+from .serving.onnx_inputs import onnx_inputs
+
+if TYPE_CHECKING:
+    import torch
+
+    from .serving.recommender import Recommender, Wanted
+    from .serving.search import Top
 
 Id = TypeVar("Id")
 _CANDIDATES_AT_ONCE = 1 << 20
+_FEW = 300
+"""A plain sort of fewer scores is quicker than `_best_first`."""
 
 
 class Ranking(NamedTuple, Generic[Id]):
@@ -56,7 +65,7 @@ class Ranker(ExportedModel):
     """A ranker ranks the candidates of requests and recommends items, in the user's own ids. Threads may share one."""
 
     def __init__(
-        self, folder: Path, device: torch.device, allow_code: bool = False, items: ItemFile | None = None
+        self, folder: Path, device: str | torch.device, allow_code: bool = False, items: ItemFile | None = None
     ) -> None:
         super().__init__(folder, device, allow_code, items)
         if not self.featurizer.schema.has_history:
@@ -64,8 +73,7 @@ class Ranker(ExportedModel):
         recorded = {name: own for name, own in self.manifest.files.items() if name in (ATTRIBUTES, INDEX)}
         with CheckedFiles(folder, recorded, "export the run again").reading_all():
             stored = {name: (folder / name).read_bytes() for name in recorded}
-        index = None if self.manifest.index is None else (stored[INDEX], self.manifest.index)
-        self._recommender = Recommender(self.scorer, partial(self._blended, blend=None), index, self.changed_items)
+        self._index = None if self.manifest.index is None else (stored[INDEX], self.manifest.index)
         self._attributes, self._item_file = stored.get(ATTRIBUTES), items
 
     def rank(
@@ -90,15 +98,45 @@ class Ranker(ExportedModel):
         """
         if isinstance(candidates, str):
             raise QuorankError("history and candidates must be lists of ids, not text")
-        request, lists = self._request(history, user, context, history_time, event_features, candidate_features)
-        request[CANDIDATES] = candidates = plain_values(candidates)
-        if history_time is None and (simple := self.featurizer.one(request)):
-            scores = self.scorer.score(simple, adapter)
-        else:
-            requests, places = self.featurizer.placed_lists(self._one_row(request, lists, time))
-            scores = self.scorer.score_all(requests, adapter)[places.values]
-        scores = self._blended(scores, blend).astype(np.float32)
-        return Ranking([candidates[index] for index in _best_first(scores[None])[0].tolist()], scores.tolist())
+        request = self._request(history, user, context, time, history_time, event_features, candidate_features)
+        request[CANDIDATES] = _listed(candidates)
+        featurized = self._one_request(request)
+        scores = self.ranking_scorer.score(featurized.requests, adapter) if featurized.candidates else self._no_scores
+        return self._ranking(featurized, scores, blend)
+
+    def rank_many(
+        self, requests: Sequence[Mapping[str, Any]], adapter: bool = True, *, blend: Blend | None = None
+    ) -> list[Ranking[Any]]:
+        """Rank requests that have the names of a file's columns. Each is read apart, and all are scored together."""
+        return self.rank_featurized([self.featurize(request) for request in requests], adapter, blend=blend)
+
+    def featurize(self, request: Mapping[str, Any]) -> Featurized:
+        """Check and encode one request of `rank_many`. A context column that is left out is empty."""
+        return self._one_request(request)
+
+    def rank_featurized(
+        self, requests: Sequence[Featurized], adapter: bool = True, *, blend: Blend | None = None
+    ) -> list[Ranking[Any]]:
+        """Rank what `featurize` gave."""
+        scores = self._score_together([own.requests for own in requests], adapter)
+        return [self._ranking(own, its, blend) for own, its in zip(requests, scores, strict=True)]
+
+    def predict_featurized(
+        self, requests: Sequence[Featurized], adapter: bool = True, *, blend: Blend | None = None
+    ) -> list[dict[str, np.ndarray]]:
+        """Return each request's `score` and every calibrated `score_LABEL`, in its candidates' given order."""
+        scores = self._score_together([own.requests for own in requests], adapter)
+        return [self._columns(own.as_given(its), blend) for own, its in zip(requests, scores, strict=True)]
+
+    def onnx_inputs(self, requests: pa.Table | pa.RecordBatch, adapter: bool = True) -> dict[str, np.ndarray]:
+        """Encode a table that `rank_table` takes as the inputs of `model.onnx`, in the order of rows and candidates."""
+        table = self.featurizer.checked(requests, as_rows=False)
+        every, places = self.featurizer.placed_lists(table)
+        # The graph finds repeated items itself, but cannot tell one unknown item from another.
+        if len(places.values) > len(every.labels):
+            raise QuorankError("a request repeats a candidate; for model.onnx, list each once")
+        batch = every.take(np.arange(len(every)), self.manifest.spec.max_history)[0]
+        return onnx_inputs(self.manifest.spec, batch, adapter, lambda name: numbers_of(table[name], name))
 
     def rank_table(
         self, requests: pa.Table | pa.RecordBatch, adapter: bool = True, *, blend: Blend | None = None
@@ -110,12 +148,12 @@ class Ranker(ExportedModel):
         table = self.featurizer.checked(requests, as_rows=False)
         sizes = list_lengths(table[CANDIDATES])
         # Ids are looked up for many batches at once, since they repeat.
-        step = max(_CANDIDATES_AT_ONCE // (int(sizes.max(initial=0)) + self.scorer.spec.max_history), 1)
+        step = max(_CANDIDATES_AT_ONCE // (int(sizes.max(initial=0)) + self.manifest.spec.max_history), 1)
         outputs, order = [np.zeros((0, len(self.featurizer.schema.objectives)))], [np.zeros(0, np.int64)]
         for start in range(0, len(table), step):
             part, places = self.featurizer.placed_lists(table[start : start + step])
-            outputs.append(self.scorer.score_all(part, adapter)[places.values])
-            scores = Jagged(self._blended(outputs[-1], blend).astype(np.float32), places.offsets)
+            outputs.append(self.ranking_scorer.score_all(part, adapter)[places.values])
+            scores = Jagged(self.blended(outputs[-1], blend).astype(np.float32), places.offsets)
             best = _best_first(scores.padded(-np.inf))
             order.append(best[np.arange(best.shape[1]) < scores.lengths[:, None]])
         columns = self._columns(np.concatenate(outputs), blend)
@@ -148,16 +186,16 @@ class Ranker(ExportedModel):
         `allow` and `exclude` list ids. The arguments after them are those of `recommend_table`.
         """
         wanted, featurizer = self._wanted(top, among, keep_seen, adapter, exact), self.featurizer
-        request, lists = self._request(history, user, context, history_time, event_features, None)
+        request = self._request(history, user, context, time, history_time, event_features, None)
         own = {name: id_cells(ids, name) for name, ids in ((ALLOW, allow), (EXCLUDE, exclude)) if ids is not None}
-        if name := next((name for name in own if name in request), None):
+        if name := next((name for name in own if name in featurizer.columns_of["request"]), None):
             raise QuorankError(f"the model has a context column {name!r}; give its items to select_items instead")
-        quick = self.scorer.spec.retrieves and history_time is None and not own
-        if quick and (simple := featurizer.one(request)):
+        quick = self.manifest.spec.retrieves and featurizer.log is None and not own
+        if quick and (simple := self._one_request.quickly(request)):
             seen = featurizer.encoder.items([] if wanted.keep_seen else request[HISTORY], HISTORY)
             found = self._recommender.retrieved(simple, wanted, Jagged(seen, np.array([0, len(seen)])))
         else:
-            row = self._one_row(request, lists, time)
+            row = self._one_request.as_table(request)
             for name, ids in own.items():
                 row = row.append_column(name, nested(pa.chunked_array(ids).combine_chunks(), np.array([len(ids)])))
             found = self._recommender.top(featurizer.open_lists(row), wanted)
@@ -189,14 +227,14 @@ class Ranker(ExportedModel):
 
     def similar(self, item: Any, top: int = 10, *, among: ItemSelection | None = None) -> Recommendation:
         """Return the `top` other items that are most like one, by their vectors' cosine. An unknown item has none."""
-        wanted = Wanted(top, allowed=self._mask(among))
+        wanted = self._alike(top, among)
         return self._first(self._recommender.similar(self._indices(id_array([plain_value(item)])), wanted), top)
 
     def similar_table(
         self, items: Iterable[Any] | None = None, top: int = 10, *, among: ItemSelection | None = None
     ) -> pa.Table:
         """Return `item_id`, `ranked` and `scores` for each of the given items, or for every item."""
-        wanted, ids = Wanted(top, allowed=self._mask(among)), self._given_or_all(items)
+        wanted, ids = self._alike(top, among), self._given_or_all(items)
         return pa.table({ITEM_ID: ids} | self._lists(self._recommender.similar(self._indices(ids), wanted), top))
 
     def item_vectors(self, items: Iterable[Any] | None = None) -> pa.Table:
@@ -209,7 +247,7 @@ class Ranker(ExportedModel):
 
     def user_vectors(self, requests: pa.Table | pa.RecordBatch) -> pa.Table:
         """Return `user_id` if given and `vector` for each request. Its dot product with an item's is their score."""
-        if not self.scorer.spec.retrieves:
+        if not self.manifest.spec.retrieves:
             raise QuorankError(
                 "the model does not score by a user vector's dot product with an item's; "
                 "train one on a log alone, with data.shared_negatives"
@@ -225,7 +263,7 @@ class Ranker(ExportedModel):
     @property
     def vector_width(self) -> int:
         """Return the length of a user's or an item's vector."""
-        return self.scorer.spec.model.dim * len(self.scorer.models)
+        return self.manifest.spec.model.dim * len(self.manifest.weights)
 
     def read_item_ids(self, file: str | Path, text: TextFormat | None = None) -> Cells:
         """Read a file of item ids as a filter does, and refuse one that matches nothing."""
@@ -234,8 +272,23 @@ class Ranker(ExportedModel):
         return ids
 
     @cached_property
+    def _one_request(self) -> OneRequest:
+        return OneRequest(self.featurizer)
+
+    @cached_property
+    def _recommender(self) -> Recommender:
+        from .serving.recommender import Recommender
+
+        return Recommender(self.scorer, partial(self.blended, blend=None), self._index, self.changed_items)
+
+    def _ranking(self, request: Featurized, scores: np.ndarray, blend: Blend | None) -> Ranking[Any]:
+        scores, candidates = self.blended(request.as_given(scores), blend).astype(np.float32), request.candidates
+        best = (-scores).argsort(kind="stable") if len(scores) < _FEW else _best_first(scores[None])[0]
+        return Ranking([candidates[index] for index in best.tolist()], scores.tolist())
+
+    @cached_property
     def _ids(self) -> pa.Array:
-        ids = ids_by_index(self.scorer.collator.catalogue.vocabulary(ITEM))
+        ids = ids_by_index(self.catalogue.vocabulary(ITEM))
         return ids if self.manifest.text_ids else as_integers(ids)
 
     @cached_property
@@ -250,10 +303,17 @@ class Ranker(ExportedModel):
     def _wanted(
         self, top: int, among: ItemSelection | None, keep_seen: bool | None, adapter: bool | None, exact: bool
     ) -> Wanted:
+        from .serving.recommender import Wanted
+
         manifest = self.manifest
         manifest.require_recommending()
         adapt = manifest.adapter_reorders if adapter is None else adapter
         return Wanted(top, adapt, manifest.repeats if keep_seen is None else keep_seen, self._mask(among), exact)
+
+    def _alike(self, top: int, among: ItemSelection | None) -> Wanted:
+        from .serving.recommender import Wanted
+
+        return Wanted(top, allowed=self._mask(among))
 
     def _given_or_all(self, items: Iterable[Any] | None) -> Cells:
         return self.item_ids if items is None else id_cells(items, "items")
@@ -287,11 +347,12 @@ class Ranker(ExportedModel):
         history: Sequence[Any] | None,
         user: Any,
         context: Mapping[str, Any] | None,
+        time: Any,
         history_time: Sequence[Any] | None,
         event_features: Mapping[str, Sequence[Any]] | None,
         candidate_features: Mapping[str, Sequence[Any]] | None,
-    ) -> tuple[dict[str, Any], dict[str, Sequence[Any]]]:
-        """Check one request. Return its history, user and context, and the lists that go with its ids, by column."""
+    ) -> dict[str, Any]:
+        """Check one request's arguments, and return them under the names of a file's columns."""
         columns = self.featurizer.columns_of
         if isinstance(history, str):
             raise QuorankError("history and candidates must be lists of ids, not text")
@@ -301,36 +362,25 @@ class Ranker(ExportedModel):
             raise QuorankError(
                 "the ranker's log gives the events' times and features; leave out history_time and event_features"
             )
-        given = {"request": context or {}, "event": event_features or {}, "candidate": candidate_features or {}}
-        for scope, values in given.items():
-            if name := next((name for name in values if name not in columns[scope]), None):
-                kind = "context" if scope == "request" else scope
-                raise QuorankError(f"the model has no {kind} column {name!r}; it has {columns[scope]}")
+        request = {str(self.featurizer.schema.time): plain_value(time), HISTORY_TIME: history_time}
+        given = (
+            ("request", "", context),
+            ("event", "history_", event_features),
+            ("candidate", "candidate_", candidate_features),
+        )
+        for scope, prefix, values in given:
+            for name, own in values.items() if values else ():
+                if name not in columns[scope]:
+                    kind = "context" if scope == "request" else scope
+                    raise QuorankError(f"the model has no {kind} column {name!r}; it has {columns[scope]}")
+                request[prefix + name] = own
+        request[HISTORY], request[USER_ID] = None if history is None else _listed(history), plain_value(user)
+        return request
 
-        request = {name: given["request"].get(name) for name in columns["request"]}
-        request |= {HISTORY: plain_values(() if history is None else history), USER_ID: plain_value(user)}
-        lists: dict[str, Sequence[Any]] = {}
-        if history is not None and not request[HISTORY]:
-            lists = dict.fromkeys((HISTORY_TIME, *(f"history_{column}" for column in columns["event"])), ())
-        if history_time is not None:
-            lists[HISTORY_TIME] = history_time
-        lists |= {f"history_{name}": values for name, values in given["event"].items()}
-        lists |= {f"candidate_{name}": values for name, values in given["candidate"].items()}
-        return request, lists
 
-    def _one_row(self, request: Mapping[str, Any], lists: Mapping[str, Sequence[Any]], time: Any) -> pa.Table:
-        for name, values in lists.items():
-            require_list(values, name)
-        ids = {name: request[name] for name in (HISTORY, CANDIDATES) if name in request}
-        single = {name: value for name, value in request.items() if name not in (*ids, USER_ID)}
-        single[str(self.featurizer.schema.time)] = plain_value(time)
-        try:
-            columns = {name: pa.array([value]) for name, value in single.items()}
-            columns |= {name: pa.array([plain_values(values)]) for name, values in lists.items()}
-        except pa.ArrowException as error:
-            raise QuorankError(f"each feature's values must be of one type: {error}") from error
-        columns |= {name: nested(id_array(own), np.array([len(own)])) for name, own in ids.items()}
-        return pa.table(columns | {USER_ID: id_array([request[USER_ID]])})
+def _listed(ids: Any) -> list[Any]:
+    """A list that begins with a plain id is most likely all plain, and looking it up finds out."""
+    return ids if type(ids) is list and ids and type(ids[0]) in (int, str) else plain_values(ids)
 
 
 def _users_of(requests: pa.Table) -> dict[str, Cells]:

@@ -56,3 +56,22 @@ def fit_knots(values: np.ndarray) -> tuple[list[float], list[float]]:
 def normalised(values: np.ndarray, knots: tuple[list[float], list[float]]) -> np.ndarray:
     """Map values to their centred ranks by interpolating between the knots. A missing value gets 0."""
     return np.where(np.isnan(values), 0, np.interp(values, *knots)).astype(np.float32)
+
+
+class NumberReader:
+    """This does as `buckets_of` and `normalised` do, with fewer calls, which are all that a few values cost."""
+
+    def __init__(self, edges: Sequence[float], knots: tuple[list[float], list[float]] | None) -> None:
+        # NaN sorts last, so only a missing value passes this one more edge.
+        self._edges = np.array([*edges, np.nan])
+        self._x, self._y = np.array(knots or ([0.0], [0.0]))
+        self.numbers = np.array([*range(1, len(edges) + 2), UNKNOWN], np.int32)
+        """What `buckets` gives for each bucket, and last for a missing value. A caller may number them otherwise."""
+
+    def buckets(self, values: np.ndarray) -> np.ndarray:
+        """Number each value's bucket."""
+        return self.numbers.take(self._edges.searchsorted(values, "right"))
+
+    def ranks(self, values: np.ndarray) -> np.ndarray:
+        """Return each value's centred rank, which means nothing for a missing one."""
+        return np.interp(values, self._x, self._y)

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from ..compiled import njit
 from ..errors import QuorankError
-from ..hashing import mix, numbered
+from ..hashing import GOLDEN, MIXING, mix, numbered
 from ..io.cells import NO, YES, Cells, as_booleans, category_text, is_text, like, numbers_of, without_gaps
 from ..io.times import parse_times
 from ..jagged import Jagged
@@ -18,6 +18,7 @@ from .kinds import list_tokens
 
 MISSING = np.uint64(0)
 """The key of an empty cell."""
+_64_BITS = (1 << 64) - 1
 _DIGITS_OF_A_DATE = r"^(20\d\d(0[1-9]|1[0-2])[0-3]\d[0-2]\d|2\d(0[1-9]|1[0-2])[0-3]\d[0-2]\d[0-5]\d)$"
 """Ten digits that spell a date would also pass for seconds since 1970."""
 
@@ -36,6 +37,17 @@ def _hash_texts(content: np.ndarray, offsets: np.ndarray) -> np.ndarray:
             key = mix(key, content[at])
         keys[row] = key
     return keys
+
+
+def text_key(text: str) -> int:
+    """Hash one text as `_hash_texts` does, in Python, which for a few short ones is quicker than starting Numba."""
+    key, (first_shift, first), (second_shift, second) = 1, *MIXING
+    for byte in text.encode():
+        key = (key + (byte + 1) * GOLDEN) & _64_BITS
+        key = (key ^ key >> first_shift) * first & _64_BITS
+        key = (key ^ key >> second_shift) * second & _64_BITS
+        key ^= key >> 31
+    return key
 
 
 def keys_of(cells: Cells, name: str, exact: bool = False, codes: bool = False) -> np.ndarray:

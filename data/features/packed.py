@@ -1,7 +1,7 @@
 """Encode the transformed features of a wide table, whose hashed values share one field."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..catalogue import Catalogue
+from ..io.cells import Cells
 from ..jagged import Jagged
 from ..requests import NUMBERS, Values
 from ..schema import PACKED, Feature, Schema
@@ -43,6 +44,7 @@ class PackedEncoder:
 
     def __init__(self, schema: Schema, catalogue: Catalogue, tally: Counter[str]) -> None:
         self._schema, self._tally, self._keys = schema, tally, catalogue.array(KEYS)
+        self._temporal = list({transform.source: transform for transform in schema.temporal}.values())
         self.history = {column: catalogue.array(name) for column, name in history_arrays(schema).items()}
         used = {name for f in schema.features if f.transform for name in f.transform.columns} | self.history.keys()
         self.columns = [column.name for column in schema.columns if column.name in used]
@@ -53,33 +55,32 @@ class PackedEncoder:
 
     def __call__(self, table: pa.Table) -> Values:
         """Encode every row. Temporal features see the prepared rows, and the earlier rows of `table`."""
+        names = table.column_names
+        return self.encode(cache(lambda name: self.read(name, table[name] if name in names else pa.nulls(len(table)))))
+
+    def read(self, name: str, cells: Cells) -> Any:
+        """Read one of the `columns`, or the label, as `encode` takes it."""
         schema = self._schema
+        if name == schema.objective.label:
+            return read_labels(cells, schema.objective)
+        return read_values(cells, schema.column(name), schema.separator)
 
-        @cache
-        def column(name: str) -> Any:
-            if name != schema.objective.label:
-                return read_values(table[name], schema.column(name), schema.separator)
-            given = name in table.column_names
-            return read_labels(table[name], schema.objective) if given else np.full(len(table), np.nan)
-
-        return self.encode(column)
-
-    def encode(self, column: Callable[[str], Any]) -> Values:
-        """Encode rows whose columns are read already, as `read_values` and `read_labels` give them."""
+    def encode(self, column: Callable[[str], Any], features: Sequence[Feature] | None = None) -> Values:
+        """Encode rows whose columns are read already, for all features or for some."""
         schema = self._schema
         transformer = Transformer(schema, column, history=self.history)
         values: Values = {}
         matrices: dict[str, list[np.ndarray]] = {PACKED: [], NUMBERS: []}
-        for feature in schema.features:
+        for feature in schema.features if features is None else features:
             assert feature.transform
-            indices = self._indices(feature, transformer.keys(feature.transform))
+            indices = self._counted(feature, transformer.keys(feature.transform))
             if feature.multi:
                 values[feature.key] = indices
             else:
                 matrices[PACKED].append(indices)
             if feature.knots:
                 matrices[NUMBERS].append(normalised(transformer.numbers(feature.transform), feature.knots))
-        for statistic in {transform.source: transform for transform in schema.temporal}.values():
+        for statistic in self._temporal:
             times, since = column(str(schema.time)), self._history_end
             given = times[~np.isnan(column(schema.objective.label))] if statistic.statistic == "rate" else times
             starts, first_given = times - (statistic.window or 0), np.nanmin(given, initial=np.inf)
@@ -90,8 +91,12 @@ class PackedEncoder:
             )
         return values | {key: np.stack(columns, 1) for key, columns in matrices.items() if columns}
 
-    def _indices(self, feature: Feature, keys: Any) -> Any:
-        indices = indices_of(keys, self._keys[feature.first : feature.first + feature.size], feature.first)
+    def indices(self, feature: Feature, keys: Any) -> Any:
+        """Return the indices of a feature's keys."""
+        return indices_of(keys, self._keys[feature.first : feature.first + feature.size], feature.first)
+
+    def _counted(self, feature: Feature, keys: Any) -> Any:
+        indices = self.indices(feature, keys)
         if not (feature.derived or feature.multi):
             add_to(self._tally, f"unknown values of {feature.source}", int((indices == feature.first).sum()))
         return indices

@@ -49,33 +49,43 @@ class CellEncoder:
         self.count_values(scope, matches, slice(None))
         return values
 
+    def encode_one(self, feature: Feature, cells: Cells) -> Values:
+        """Encode one feature, and count its values."""
+        values = encode_features([feature], self._catalogue, lambda _: cells)
+        if kind_of(feature.kind).has_vocabulary:
+            matches = {feature.column: matches_of(feature, cells, values[feature.key])}
+            self.count_values(feature.scope, matches, slice(None))
+        return values
+
     def matched(self, scope: Scope, cells: Callable[[str], Cells], gaps: np.ndarray | None) -> tuple[Values, Matches]:
         """Encode the features of one scope, and say how many of each cell's values are known."""
         features, columns = self.features[scope], {column: cells(column) for column in self.columns_of[scope]}
         values = encode_features(
             features, self._catalogue, lambda f: pa.array(gaps) if f.column == GAP else columns[f.column]
         )
-        matches: Matches = {}
-        for feature in features:
-            kind, indices = kind_of(feature.kind), values[feature.key]
-            if not kind.has_vocabulary:
-                continue
-            assert isinstance(indices, Jagged)
-            column, known = columns[feature.column], indices.values != UNKNOWN
-            given = known = indices.keep(known).lengths if feature.multi else known
-            # Reading the cells again is needless if each is either known or null.
-            if feature.multi or np.count_nonzero(known) + column.null_count < len(column):
-                tokens, lengths = kind.tokens(feature, column)
-                filled = np.asarray(tokens.is_valid())
-                given = Jagged.from_lengths(filled, lengths).keep(filled).lengths
-            matches[feature.column] = given, known
-        return values, matches
+        named = (feature for feature in features if kind_of(feature.kind).has_vocabulary)
+        return values, {f.column: matches_of(f, columns[f.column], values[f.key]) for f in named}
 
     def count_values(self, scope: Scope, matches: Matches, cells: np.ndarray | slice) -> None:
         """Add the values of the chosen cells to the tally."""
         for column, (given, known) in matches.items():
-            total, found = int(given[cells].sum()), int(known[cells].sum())
-            add_to(self.tally, f"unknown values of {column}", total - found)
-            if scope != "request":
-                add_to(self.tally, f"{scope} values of {column}", total)
-                add_to(self.tally, f"known {scope} values of {column}", found)
+            self.count(scope, column, int(given[cells].sum()), int(known[cells].sum()))
+
+    def count(self, scope: Scope, column: str, given: int, known: int) -> None:
+        """Add so many of a column's values to the tally."""
+        add_to(self.tally, f"unknown values of {column}", given - known)
+        if scope != "request":
+            add_to(self.tally, f"{scope} values of {column}", given)
+            add_to(self.tally, f"known {scope} values of {column}", known)
+
+
+def matches_of(feature: Feature, cells: Cells, indices: Jagged) -> tuple[np.ndarray, np.ndarray]:
+    """Count how many values each cell has, and how many of those have `indices` that the model knows."""
+    known = indices.values != UNKNOWN
+    given = known = indices.keep(known).lengths if feature.multi else known
+    # Reading the cells again is needless if each is either known or null.
+    if feature.multi or np.count_nonzero(known) + cells.null_count < len(cells):
+        tokens, lengths = kind_of(feature.kind).tokens(feature, cells)
+        filled = np.asarray(tokens.is_valid())
+        given = Jagged.from_lengths(filled, lengths).keep(filled).lengths
+    return given, known

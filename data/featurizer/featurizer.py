@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial, reduce
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -24,9 +24,9 @@ from ..io.cells import CANDIDATES, LABELS, Cells
 from ..io.lists import aligned, is_list
 from ..io.source import plain
 from ..jagged import Jagged, list_lengths
-from ..requests import MAX_CANDIDATES, Requests, RequestSet, Values, take_values
+from ..requests import MAX_CANDIDATES, RequestSet, Values, take_values
 from ..schema import GAP, ITEM, USER, Feature, Schema
-from ..tally import add_to
+from ..tally import add_all, add_to
 from ..vocabulary import UNKNOWN
 from .encoder import CellEncoder
 from .event_log import ENOUGH_TO_JUDGE, EventLog, read_request_times
@@ -34,7 +34,9 @@ from .histories import HISTORY, HISTORY_TIME, USER_ID, CarriedHistories, Past, w
 from .ids import ids_by_index
 from .logged_histories import LoggedHistories
 from .open_requests import ALLOW, EXCLUDE, Describe, OpenRequests
-from .statistics import RequestStatistics
+
+if TYPE_CHECKING:
+    from .statistics import RequestStatistics
 
 
 class Featurizer:
@@ -44,7 +46,7 @@ class Featurizer:
         self.schema, self.tally = schema, Counter[str]()
         self.log: EventLog | None = None
         """Gives the histories, if it is set before the first request."""
-        self._catalogue, self._max_history, self._needs_user = catalogue, max_history, needs_user
+        self.catalogue, self.max_history, self.needs_user = catalogue, max_history, needs_user
         self.encoder = CellEncoder(schema, catalogue, self.tally)
         self.columns_of = self.encoder.columns_of
         self.packed = None if schema.has_history else PackedEncoder(schema, catalogue, self.tally)
@@ -78,7 +80,7 @@ class Featurizer:
             names += [self.schema.feature(ITEM).column, *self.columns_of["candidate"]]
         if as_rows and not group:
             names += [USER_ID, str(self.schema.time)]
-        elif self._needs_user or self.log is not None:
+        elif self.needs_user or self.log is not None:
             names.append(USER_ID)
         return names
 
@@ -170,39 +172,6 @@ class Featurizer:
             return np.arange(len(table))
         table = self.checked(table, as_rows=True)
         return self._first_rows(table, self._request_numbers(table))
-
-    def one(self, request: Mapping[str, Any]) -> Requests | None:
-        """Featurise one request of Python values quickly, or return None unless it is distinct ids and a context.
-
-        A request for recommendations has no key for candidates.
-        """
-        history, user, candidates = request[HISTORY], request[USER_ID], request.get(CANDIDATES, [])
-        if self.reads_time or self.encoder.features["candidate"] or (CANDIDATES in request and not candidates):
-            return None
-        recent, items = (
-            self.encoder.items(history[-self._max_history :], HISTORY),
-            self.encoder.items(candidates, CANDIDATES),
-        )
-        if len(set(candidates)) < len(items):
-            return None
-        users, end = None if user is None else self.encoder.users([user], USER_ID), np.array([len(recent)])
-        self._count(users, recent, end, items, len(items))
-
-        def context(column: str) -> pa.Array:
-            cell = pa.array([request[column]])
-            return plain(cell, self.schema.missing) if self.schema.missing else cell
-
-        return Requests(
-            sequences=Jagged(recent, np.array([0, len(recent)])),
-            sequence=np.zeros(1, np.int64),
-            end=end,
-            user=np.zeros(1, np.int32) if users is None else users,
-            candidates=items[None],
-            labels=np.zeros((1, len(items)), np.int8),
-            source=np.zeros(1, np.int8),
-            past_events=np.array([len(history)]),
-            features={"request": self.encoder.encode("request", context)},
-        )
 
     def require_known(self, tally: Mapping[str, int], location: str) -> None:
         """Refuse a file that matches nothing, since fallbacks alone give scores that look right and mean little."""
@@ -334,9 +303,7 @@ class Featurizer:
         histories = self._histories.histories(table, times)
         gaps = histories.gaps
         if gaps is not None:
-            # A request that has no time is taken to come after the usual gap.
-            knots = next(f.knots for f in self.encoder.features["request"] if f.column == GAP) or ([0.0], [0.0])
-            gaps[timeless & (histories.end > 0)] = np.interp(0, knots[1], knots[0])
+            gaps[timeless & (histories.end > 0)] = self.usual_gap
         users = self.encoder.users(table[USER_ID], USER_ID) if USER_ID in table.column_names else None
         requests = RequestSet(
             sequences=histories.sequences,
@@ -356,12 +323,12 @@ class Featurizer:
         if (past := histories.past) is not None:
             moments = np.where(timeless, np.inf, times)
             keys = id_keys(ids, self.schema.feature(ITEM))
-            candidate_values |= self._statistics(requests, past, keys, moments, self.tally)
+            candidate_values |= self.statistics(requests, past, keys, moments, self.tally)
             describe = partial(self._describe, requests, past, moments)
         recent = requests.sequences.values
         if self.log is not None:
-            recent = recent[requests.recent_events(np.arange(count), self._max_history).values]
-        self._count(users, recent, requests.end, items.values, int(items.lengths.max(initial=0)))
+            recent = recent[requests.recent_events(np.arange(count), self.max_history).values]
+        self.count(users, recent, requests.end, items.values, int(items.lengths.max(initial=0)))
         return requests, describe
 
     def _describe(
@@ -374,40 +341,53 @@ class Featurizer:
             candidates=items,
             features={"request": take_values(requests.features["request"], rows)},
         )
-        return self._statistics(chosen, past, self._item_keys[items.values], moments[rows], Counter())
+        return self.statistics(chosen, past, self._item_keys[items.values], moments[rows], Counter())
+
+    @cached_property
+    def usual_gap(self) -> float:
+        """Return how long after its user's last event a request that has no time is taken to come."""
+        knots = next(f.knots for f in self.encoder.features["request"] if f.column == GAP) or ([0.0], [0.0])
+        return float(np.interp(0, knots[1], knots[0]))
 
     @cached_property
     def _item_keys(self) -> np.ndarray:
-        return id_keys(ids_by_index(self._catalogue.vocabulary(ITEM)), self.schema.feature(ITEM))
+        return id_keys(ids_by_index(self.catalogue.vocabulary(ITEM)), self.schema.feature(ITEM))
 
     @cached_property
     def _histories(self) -> CarriedHistories | LoggedHistories:
         if self.log is None:
-            return CarriedHistories(self.encoder, self._max_history)
-        return LoggedHistories(self.encoder, self._max_history, self.log)
+            return CarriedHistories(self.encoder, self.max_history)
+        return LoggedHistories(self.encoder, self.max_history, self.log)
 
     @cached_property
-    def _statistics(self) -> RequestStatistics:
-        return RequestStatistics(self.schema, self._catalogue, self.logged)
+    def statistics(self) -> "RequestStatistics":
+        """Return what computes the history statistics. It needs Numba, which is slow to import."""
+        from .statistics import RequestStatistics
+
+        return RequestStatistics(self.schema, self.catalogue, self.logged)
 
     @property
     def logged(self) -> LoggedHistories | None:
         """Return the histories of the log, if there is one. They can take more events."""
         return self._histories if isinstance(self._histories, LoggedHistories) else None
 
-    def _count(
+    def count(
         self, users: np.ndarray | None, recent: np.ndarray, end: np.ndarray, items: np.ndarray, widest: int
     ) -> None:
+        """Add requests to the tally, given their indices and the lengths of their histories."""
         if widest > MAX_CANDIDATES:
             raise QuorankError(f"a request has {widest:,} candidates; the limit is {MAX_CANDIDATES:,}")
-        tally = self.tally
-        add_to(tally, "requests", len(end))
-        add_to(tally, "empty histories", len(end) - int(np.count_nonzero(end)))
-        if users is not None or self._needs_user:
-            add_to(tally, "unknown users", len(end) - (0 if users is None else int(np.count_nonzero(users))))
-        for name, indices in (("history items", recent), ("candidates", items)):
-            add_to(tally, name, len(indices))
-            add_to(tally, f"unknown {name}", len(indices) - int(np.count_nonzero(indices)))
+        counts = [
+            ("requests", len(end)),
+            ("empty histories", len(end) - int(np.count_nonzero(end))),
+            ("history items", len(recent)),
+            ("unknown history items", len(recent) - int(np.count_nonzero(recent))),
+            ("candidates", len(items)),
+            ("unknown candidates", len(items) - int(np.count_nonzero(items))),
+        ]
+        if users is not None or self.needs_user:
+            counts.append(("unknown users", len(end) - (0 if users is None else int(np.count_nonzero(users)))))
+        add_all(self.tally, counts)
 
 
 def _places(items: Jagged, ids: Cells, feature: Feature) -> tuple[np.ndarray, int]:

@@ -11,16 +11,16 @@ import pyarrow.compute as pc
 from ..errors import QuorankError
 from ..io.cells import Cells, as_text
 from ..vocabulary import UNKNOWN, Vocabulary
+from .remembered import Remembered
 
 _WORTH_DEDUPLICATING = 2000
-_MOST_REMEMBERED = 500_000
 
 
 def id_array(ids: Sequence[Any]) -> pa.Array:
     """Turn Python ids, which may mix integers and text, into Arrow."""
     try:
         return pa.array(ids)
-    except (pa.ArrowException, OverflowError):  # Mixed types, or integers past 64 bits.
+    except (pa.ArrowException, OverflowError, TypeError):  # Mixed types, or integers past 64 bits.
         for value in ids:
             if not isinstance(value, int | str | None):
                 raise QuorankError(f"{value!r} is not an id; ids must be integers or text") from None
@@ -48,26 +48,16 @@ class IdLookup:
 
     def __init__(self, vocabulary: Vocabulary, codes: bool) -> None:
         self._vocabulary, self._codes = vocabulary, codes
-        self._remembered: dict[int | str, int] = {}
+        self._remembered: dict[str, Remembered] = {}
 
     def __call__(self, ids: Cells | list[Any], column: str) -> np.ndarray:
         """Return the index of each id. `column` names them in an error."""
         if isinstance(ids, list):
-            return self._of_values(ids, column)
+            if column not in self._remembered:
+                self._remembered[column] = Remembered(lambda values: self(id_array(values), column), np.int32)
+            return self._remembered[column](ids)
         what = f"column {column!r}"
         if len(ids) < _WORTH_DEDUPLICATING or pa.types.is_nested(ids.type):
             return self._vocabulary.encode(as_text(ids, what, self._codes))
         distinct = pc.dictionary_encode(pa.chunked_array(ids).combine_chunks(), null_encoding="encode")
         return self._vocabulary.encode(as_text(distinct.dictionary, what, self._codes))[np.asarray(distinct.indices)]
-
-    def _of_values(self, ids: list[Any], column: str) -> np.ndarray:
-        """A server meets the same ids again and again, and a dictionary finds a few of them soonest."""
-        if not set(map(type, ids)) <= {int, str}:
-            return self(id_array(ids), column)
-        with suppress(KeyError):
-            return np.fromiter(map(self._remembered.__getitem__, ids), np.int32, len(ids))
-        indices = self(id_array(ids), column)
-        if len(self._remembered) > _MOST_REMEMBERED:
-            self._remembered.clear()
-        self._remembered.update(zip(ids, indices.tolist(), strict=True))
-        return indices

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from torch import Tensor
 
 from ..errors import QuorankError
 from ..io.cells import Cells
@@ -28,7 +27,7 @@ def plain_value(value: Any) -> Any:
     """Return a Python value for a scalar of any library."""
     if isinstance(value, np.datetime64):
         return value.astype("datetime64[us]").item()
-    return value.item() if isinstance(value, Tensor | np.generic) else value
+    return value.item() if isinstance(value, np.generic) or hasattr(value, "detach") else value
 
 
 def require_list(values: Any, name: str, of: str = "with a value for each item") -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime as dt
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,12 +13,15 @@ import pyarrow.compute as pc
 
 from ..errors import QuorankError
 from ..threads import duckdb_config
-from .cells import Cells
+from .cells import Cells, is_text
+from .plain_times import ISO, microseconds_of, plain_dates
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection as Database
 
 _UNREADABLE_SHARE = 0.01
+_FEW = 5000
+"""So many dates are read by Python before DuckDB would have started."""
 _DATES = [
     *(f"{first}{mark}{second}{mark}{year}" for year in ("%Y", "%y") for mark in "/.-"
       for first, second in (("%d", "%m"), ("%m", "%d"))),
@@ -36,7 +39,7 @@ _PLAIN = {
     "numbers": "CASE WHEN isfinite(TRY_CAST(time AS DOUBLE)) THEN TRY_CAST(time AS DOUBLE) END",
 }
 _UNAMBIGUOUS = _PLAIN | {
-    "ISO 8601": f"CASE WHEN regexp_matches({_TEXT}, '^\\d{{4}}') THEN coalesce({_ISO.format(_TEXT)}, {_ZONED}) END"
+    ISO: f"CASE WHEN regexp_matches({_TEXT}, '^\\d{{4}}') THEN coalesce({_ISO.format(_TEXT)}, {_ZONED}) END"
 }
 
 
@@ -73,8 +76,7 @@ def read_cutoffs(validation_from: str | None, test_from: str | None, dates: bool
 
 def microseconds(date: str) -> int:
     """Count the microseconds from 1970 to an ISO date. One without a zone is in UTC."""
-    moment = dt.datetime.fromisoformat(date)
-    return round(moment.replace(tzinfo=moment.tzinfo or dt.UTC).timestamp() * 1e6)
+    return microseconds_of(dt.datetime.fromisoformat(date))
 
 
 def _reading(name: str) -> str:
@@ -110,6 +112,16 @@ def connect(problem: str) -> Iterator[Database]:
             raise QuorankError(f"{problem}: {str(error).splitlines()[0][:200]}") from error
 
 
+def few_dates(texts: Sequence[str], usual: str | None) -> tuple[list[int], str] | None:
+    """Read dates without DuckDB and name their reading, or return None unless all are plainly the usual way or ISO."""
+    if usual in _DATES and (dates := plain_dates(texts, str(usual))):
+        return dates, str(usual)
+    # A format of the user's own, or one that begins with the year, might read them too.
+    if usual in (None, ISO) or (usual in _DATES and "-" not in str(usual)):
+        return (dates, ISO) if (dates := plain_dates(texts, ISO)) else None
+    return None
+
+
 def parse_times(
     cells: Cells, what: str, time_format: str | None = None, usual: str | None = None
 ) -> tuple[Cells, Clock]:
@@ -121,6 +133,12 @@ def parse_times(
         return cells.cast(pa.int64()), Clock("", False)
     if pa.types.is_floating(cells.type) and not formatted:
         return pc.if_else(pc.is_finite(cells), cells.cast(pa.float64()), None), Clock("", False)
+    if is_text(cells) and 0 < len(cells) - cells.null_count <= len(cells) <= _FEW and not time_format:
+        texts = cells.to_pylist()
+        if found := few_dates([text for text in texts if text is not None], usual):
+            dates, reading = iter(found[0]), found[1]
+            times = pa.array([None if text is None else next(dates) for text in texts], pa.int64())
+            return times, Clock(_reading(reading), True, reading=reading)
     with connect(f"{what} cannot be read as times") as db:
         db.execute("SET TimeZone = 'UTC'").register("cells", pa.table({"time": cells}))
         clock = read_clock(db, "cells", what, time_format, usual)

@@ -31,7 +31,8 @@ class HistoryAttention(nn.Module):
         age = lengths[:, None] - 1 - torch.arange(events.shape[1], device=events.device)
         # Index 0 is every unknown item, and those are not the same.
         same = (embedded.batch.candidates[:, :, None] == items[:, None]) & (items[:, None] > 0)
-        logits = self.query(candidates) @ keys.mT + self.same_item * same + take(self.by_age, age.clamp(min=0)).mT
+        logits = self.query(candidates) @ keys.transpose(1, 2) + self.same_item * same
+        logits = logits + take(self.by_age, age.clamp(min=0)).transpose(1, 2)
         # A candidate may also attend to nothing, which has a logit of 0.
         logits = nn.functional.pad(logits.masked_fill(age[:, None] < 0, -torch.inf), (1, 0))
         return logits.softmax(2)[..., 1:] @ values

@@ -67,12 +67,21 @@ class DeepSparseNetwork(SparseInteraction):
         options = torch.tensor([*settings.widths, *[settings.dim] * len(settings.widths)])
         return Structure(kept, options[torch.randint(len(options), (len(self.deep_features),))])
 
+    def _moved(self, x: Tensor, numbers: Tensor) -> Tensor:
+        """Add each of [R, n] numbers times its direction to its field of [R, F, D]."""
+        if not torch.jit.is_tracing():
+            return x.index_add(1, self.numeric[:, 1], (numbers[..., None] * self.directions).to(x.dtype))
+        # ONNX has no `index_add`.
+        fields = torch.arange(len(self.deep_features))
+        placed = (self.numeric[:, 1:] == fields).float()[..., None] * self.directions[:, None]
+        return x + (numbers @ placed.flatten(1)).view(-1, len(fields), self._settings.dim)
+
     def candidates(self, embedded: Embedded) -> Candidates:
         """Return the [R, H] results of the operations."""
         rows = embedded.batch.rows
         assert rows is not None
         if not self._deep:
-            return Candidates(self.bias.new_zeros(len(rows.items), self.width), rows.indices)
+            return Candidates(self.bias.new_zeros(rows.items.shape[0], self.width), rows.indices)
         structure = self._random_structure() if self.training and self._settings.supernet else self.structure
         groups = []
         for layout in self._deep:
@@ -80,8 +89,7 @@ class DeepSparseNetwork(SparseInteraction):
             groups.append(torch.einsum("rfw,fwd->rfd", x, self.widen[layout.name]) if layout.name in self.widen else x)
         x = torch.cat(groups, 1) if len(groups) > 1 else groups[0]
         if len(self.directions):
-            moves = self.numbers(embedded)[:, self.numeric[:, 0], None] * self.directions
-            x = x.index_add(1, self.numeric[:, 1], moves.to(x.dtype))
+            x = self._moved(x, self.numbers(embedded)[:, self.numeric[:, 0]])
         if structure is None:
             return Candidates(self.block(x), rows.indices)
         kept = torch.arange(self._settings.dim) < structure.widths[:, None]
@@ -92,7 +100,7 @@ class DeepSparseNetwork(SparseInteraction):
     ) -> Tensor:
         rows = embedded.batch.rows
         assert rows is not None
-        linear = sum(self.weights(embedded, by_feature=False), start=self.bias.expand(len(rows.items), 1))
+        linear = sum(self.weights(embedded, by_feature=False), start=self.bias.expand(rows.items.shape[0], 1))
         scores = take(linear.float(), rows.indices)[..., 0]
         if not self._deep:
             return scores
@@ -103,6 +111,7 @@ class DeepSparseNetwork(SparseInteraction):
         hidden = self.first(results)
         if not patches:
             return scores + self.second(hidden.relu())[..., 0]
-        hidden = (hidden + results @ (self.first.weight * patches["weight1"]).mT + patches["bias1"][:, None]).relu()
+        patch = (self.first.weight * patches["weight1"]).transpose(1, 2)
+        hidden = (hidden + results @ patch + patches["bias1"][:, None]).relu()
         change = hidden @ (self.second.weight * patches["weight2"])[..., None]
         return scores + ((self.second(hidden) + change)[..., 0] + patches["bias2"])

@@ -121,7 +121,7 @@ class Linear(SparseInteraction):
     def forward(
         self, users: Tensor, candidates: Candidates, embedded: Embedded, patches: Mapping[str, Tensor]
     ) -> Tensor:
-        factors = users.new_ones(len(users), self._terms)
+        factors = users.new_ones(users.shape[0], self._terms)
         if self.has_history:
             factors = torch.cat([factors, users], 1)
         if patches:

@@ -106,7 +106,7 @@ def sampled_dot(rows: Tensor, table: Tensor, indices: Tensor) -> Tensor:
     """Return the [T, C] dot products of [T, D] rows with the rows of a [U, D] table at [T, C] indices."""
     if _has_kernels(rows):
         return _fused(kernels.dot, kernels.dot_back, indices.shape, rows, table, indices)
-    return (take(table, indices) * rows[:, None]).sum(2)
+    return _dots(take(table, indices), rows)
 
 
 def sampled_mlp(rows: Tensor, table: Tensor, weights: Tensor, indices: Tensor) -> Tensor:
@@ -116,7 +116,12 @@ def sampled_mlp(rows: Tensor, table: Tensor, weights: Tensor, indices: Tensor) -
     """
     if _has_kernels(rows):
         return _fused(kernels.mlp, kernels.mlp_back, indices.shape, rows, table, weights, indices)
-    return ((take(table, indices) + rows[:, None]).relu() * weights[:, None]).sum(2)
+    return _dots((take(table, indices) + rows[:, None]).relu(), weights)
+
+
+def _dots(vectors: Tensor, rows: Tensor) -> Tensor:
+    """Multiply [T, C, D] by [T, D]. A compiler fuses the sum, and onnxruntime is quicker at the matrix product."""
+    return (vectors @ rows[..., None]).squeeze(2) if torch.jit.is_tracing() else (vectors * rows[:, None]).sum(2)
 
 
 class _SharedLogSumExp(torch.autograd.Function):

@@ -11,14 +11,19 @@ from ...data.folders import checksums, publishing
 from ...data.requests import STATISTICS
 from ...data.schema import ITEM
 from ...modules.embeddings.codes import Codebook
+from ...modules.registry import ENCODERS
 from ...modules.settings import AdapterShape
+from ...modules.spec import ModelSpec
 from ..runs.checkpoints import State, load
 from ..runs.run import Run
 from .attributes import write_attributes
-from .exported_model import build_exported
+from .graph_file import GRAPHS
+from .graph_tracing import trace_graphs
 from .index_export import require_indexable, write_index
 from .manifest import WEIGHTS, ExportManifest, TrainedOn
-from .onnx_export import require_onnx, write_onnx
+from .onnx_export import write_onnx
+from .stored_model import StoredModel, read_row_maps
+from .torch_models import build_exported
 
 
 def _as_stored(state: State, codebook: Codebook | None) -> State:
@@ -30,6 +35,13 @@ def _as_stored(state: State, codebook: Codebook | None) -> State:
     return stored | {f"tables.{ITEM}.codes": torch.cat([codebook.encode(rows) for rows in table.split(1 << 16)])}
 
 
+def _write_graphs(folder: Path, spec: ModelSpec, members: list[State]) -> None:
+    """The graphs hold no weights, so only the members' shapes matter."""
+    weights = [{name: tensor.numpy() for name, tensor in state.items()} for state in members]
+    stored = StoredModel(spec, weights, catalogue.Catalogue(folder, spec.schema.features), read_row_maps(spec, folder))
+    (folder / GRAPHS).write_bytes(trace_graphs(stored))
+
+
 def export(run: str | Path, out: str | Path, onnx: bool = False, index: bool = False) -> Path:
     """Write the new folder `out`. It needs host memory for one copy of the tables.
 
@@ -39,8 +51,6 @@ def export(run: str | Path, out: str | Path, onnx: bool = False, index: bool = F
     checkpoint, members = source.best_checkpoint(), list(source.progress().members().values())[-1]
     shape = AdapterShape.model_validate(source.settings.adapter.model_dump(include=set(AdapterShape.model_fields)))
     spec = replace(source.spec, adapter=shape if checkpoint.name.startswith("adapter") else None)
-    if onnx:
-        require_onnx(spec, len(members))
     if index:
         require_indexable(spec)
     weights = WEIGHTS, *(f"member{number}.safetensors" for number in range(1, len(members)))
@@ -50,9 +60,11 @@ def export(run: str | Path, out: str | Path, onnx: bool = False, index: bool = F
         tables = {t.name: torch.empty(t.rows, t.dim) for layout in spec.layouts for t in layout.tables}
         model = build_exported(spec, tables)
         state = {name: tensor for name, tensor in model.named_state().items() if not name.endswith(".accumulator")}
+        stored = {}
         for member, file in zip(members, weights, strict=True):
             load(source.checkpoints / member, state)
-            save_file(_as_stored(state, model.codebook), draft / file)
+            stored = _as_stored(state, model.codebook)
+            save_file(stored, draft / file)
             # safetensors writes for its owner alone, which would lock a service account out.
             (draft / file).chmod(draft.stat().st_mode & 0o666)
         if model.codebook is None or not model.codebook.is_fitted:
@@ -63,6 +75,9 @@ def export(run: str | Path, out: str | Path, onnx: bool = False, index: bool = F
                 source.data.files.copy(f"{catalogue.FOLDER}/{path.name}", draft)
         if spec.schema.has_history:
             write_attributes(source.data, draft)
+        # A trace follows one path through the code, which only for our own encoders is known to be the only one.
+        if spec.model.encoder in ENCODERS:
+            _write_graphs(draft, spec, [stored] * len(members))
         ExportManifest(
             spec=spec,
             weights=weights,
@@ -73,7 +88,7 @@ def export(run: str | Path, out: str | Path, onnx: bool = False, index: bool = F
             files=checksums(draft),
         ).write(draft)
         # The index and the graph load the tables again.
-        del tables, model, state
+        del tables, model, state, stored
         if index:
             write_index(draft, source.data)
         if onnx:

@@ -1,15 +1,16 @@
-"""An export in memory: its featurizer and its scorer."""
+"""An export in memory: its featurizer and its scorer. On a CPU it loads and ranks without torch."""
+
+from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from numbers import Real
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
-import torch
-from safetensors.torch import load_file
-from torch import Tensor
 
 from ...data.catalogue import Catalogue
 from ...data.checked_files import CheckedFiles
@@ -18,75 +19,71 @@ from ...data.features.targets import predicted_labels
 from ...data.featurizer.event_log import EventLog
 from ...data.featurizer.featurizer import Featurizer
 from ...data.featurizer.item_file import ItemFile
+from ...data.requests import PADDING, Requests
 from ...data.schema import ITEM
-from ...modules.embeddings.codes import Codebook, CodedTable
-from ...modules.embeddings.replicated import ReplicatedTables
-from ...modules.embeddings.tables import Tables
-from ...modules.model import Model
-from ...modules.spec import ModelSpec
-from ..runs.migrations import migrate_weight_name
+from .graph_cache import cached_graphs
+from .graph_file import GRAPHS, unpack
+from .graph_scorer import GraphScorer, requests_at_once
 from .manifest import ExportManifest
-from .scorer import Scorer, build_collator
+from .stored_model import StoredModel, read_row_maps, read_weights
+
+if TYPE_CHECKING:
+    import torch
+
+    from .scorer import Scorer
 
 Blend = Mapping[str, float]
 """The weight of each label's prediction in `score`."""
 _EXPORT_AGAIN = "export the run again, since the file may be from another model"
 
 
-def build_exported(spec: ModelSpec, tables: Mapping[str, Tensor], coded: CodedTable | None = None) -> Model:
-    """Build a model for scoring around whole tables. Its dense weights are still random."""
-    with torch.random.fork_rng([]):
-        return Model(spec, Tables(ReplicatedTables(tables), coded=coded)).eval().requires_grad_(False)
-
-
-def _mismatch(folder: Path, cause: str) -> DamagedError:
+@contextmanager
+def _fitting(folder: Path) -> Iterator[None]:
     """An older manifest has no checksum of its own, so an edit shows only when the model is built."""
-    return DamagedError(f"{folder / ExportManifest.FILE} does not fit the files beside it ({cause}); export again")
-
-
-def _load_model(path: Path, spec: ModelSpec, device: torch.device) -> Model:
-    # Weights that were mapped, as they are by default, would change with the file.
-    stored = {migrate_weight_name(name): own for name, own in load_file(path, str(device), backend="pread").items()}
-    tables, coded = {}, None
-    for layout in spec.layouts:
-        if layout.codes:
-            codebook = Codebook(layout.codes, layout.dim)
-            codebook.load_state_dict({name: stored.pop(f"codebook.{name}") for name in ("rotation", "centroids")})
-            coded = CodedTable(layout.name, stored.pop(f"tables.{layout.name}.codes"), codebook)
-        else:
-            tables |= {table.name: stored.pop(f"tables.{table.name}.weight") for table in layout.tables}
-    model = build_exported(spec, tables, coded).to(device)
     try:
-        model.load_state_dict(stored | model.tables.state_dict(prefix="tables."))
-    except RuntimeError as error:
-        raise _mismatch(path.parent, str(error).splitlines()[-1].strip()) from error
-    return model
+        yield
+    except LookupError as error:
+        raise DamagedError(
+            f"{folder / ExportManifest.FILE} does not fit the files beside it ({error!r}); export again"
+        ) from error
 
 
 class ExportedModel:
     """This is what `Ranker` and `TableRanker` share. All that training never saw gets a trained fallback."""
 
     def __init__(
-        self, folder: Path, device: torch.device, allow_code: bool = False, items: ItemFile | None = None
+        self, folder: Path, device: str | torch.device, allow_code: bool = False, items: ItemFile | None = None
     ) -> None:
         self.manifest = manifest = ExportManifest.read(folder)
         if not allow_code:
             manifest.require_no_code(folder)
         spec, files = manifest.spec, CheckedFiles(folder, manifest.files, _EXPORT_AGAIN)
-        try:
-            # All that the model needs must be read into memory within this block.
-            with files.reading_all():
-                catalogue = Catalogue(folder, spec.schema.features, files)
-                catalogue.open_all()
-                models = [_load_model(files.path(name), spec, device) for name in manifest.weights]
-                self.changed_items = items.add_to(catalogue, spec.schema) if items else np.zeros(0, np.int64)
-                """The sorted indices of the items that `items` brought in, or gave other attributes."""
-                new = catalogue.features[ITEM].size - spec.schema.feature(ITEM).size if items else 0
-                collator = build_collator(spec, catalogue, folder, in_memory=True, new_items=new)
-                self.scorer = Scorer(models, collator, device, cache_items=True)
-                self.featurizer = Featurizer(spec.schema, catalogue, spec.max_history, spec.needs_user)
-        except LookupError as error:
-            raise _mismatch(folder, repr(error)) from error
+        # All that the model needs must be read into memory within this block.
+        with _fitting(folder), files.reading_all():
+            self.catalogue = catalogue = Catalogue(folder, spec.schema.features, files)
+            catalogue.open_all()
+            members = [read_weights(files.path(name)) for name in manifest.weights]
+            self.changed_items = items.add_to(catalogue, spec.schema) if items else np.zeros(0, np.int64)
+            """The sorted indices of the items that `items` brought in, or gave other attributes."""
+            new = catalogue.features[ITEM].size - spec.schema.feature(ITEM).size if items else 0
+            self.stored = StoredModel(spec, members, catalogue, read_row_maps(spec, folder, True, new))
+            self.featurizer = Featurizer(spec.schema, catalogue, spec.max_history, spec.needs_user)
+            graphs = unpack(files.path(GRAPHS).read_bytes()) if GRAPHS in manifest.files else None
+        self.device = str(device)
+        with _fitting(folder):
+            if not self.device.startswith("cpu") or manifest.names_code:
+                graphs = {}
+            elif graphs is None:
+                graphs = cached_graphs(manifest, self.stored)
+            self.ranking_scorer: GraphScorer | Scorer = GraphScorer(graphs, self.stored) if graphs else self.scorer
+            """The quickest way to `score` and `score_all`. A GPU and an encoder of your own need torch."""
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        """Return the model in torch, which also gives the vectors of users and items."""
+        from .torch_models import torch_scorer
+
+        return torch_scorer(self.stored, self.device)
 
     @classmethod
     def load(
@@ -110,7 +107,7 @@ class ExportedModel:
         if text_model and items is None:
             raise QuorankError("--text-model embeds the text of new items; give those with --items")
         item_file = None if items is None else ItemFile(items, text_model)
-        loaded = cls(Path(folder), torch.device(device), allow_code, item_file)
+        loaded = cls(Path(folder), device, allow_code, item_file)
         if log is not None:
             loaded.featurizer.log = EventLog.read(log, loaded.featurizer.schema)
         return loaded
@@ -120,6 +117,25 @@ class ExportedModel:
         """Return the counts of what has been scored, and of the fallbacks that it took."""
         return self.featurizer.tally
 
+    @property
+    def _no_scores(self) -> np.ndarray:
+        return np.zeros((0, len(self.featurizer.schema.objectives)), np.float32)
+
+    def _score_together(self, parts: Sequence[Requests], adapter: bool) -> list[np.ndarray]:
+        """Return each part's [candidates, objectives] scores. Parts of similar width share a batch."""
+        counts = [int(np.count_nonzero(part.candidates != PADDING)) for part in parts]
+        waiting = sorted(filter(counts.__getitem__, range(len(parts))), key=lambda n: parts[n].candidates.shape[1])
+        scores = [self._no_scores] * len(parts)
+        while waiting:
+            chosen = [waiting.pop()]
+            room = requests_at_once(self.manifest.spec, parts[chosen[0]].candidates.shape[1]) - len(parts[chosen[0]])
+            while waiting and (room := room - len(parts[waiting[-1]])) >= 0:
+                chosen.append(waiting.pop())
+            joined, start = self.ranking_scorer.score(Requests.concat([parts[n] for n in chosen]), adapter), 0
+            for number in chosen:
+                scores[number], start = joined[start : start + counts[number]], start + counts[number]
+        return scores
+
     def _predictions(self, scores: np.ndarray) -> dict[str, np.ndarray]:
         """Turn the scorer's [candidates, objectives] into each calibrated label's probability or number."""
         predictions = {}
@@ -128,13 +144,17 @@ class ExportedModel:
                 predictions[objective.label] = predicted_labels(own, objective)
         return predictions
 
-    def _blended(self, scores: np.ndarray, blend: Blend | None) -> np.ndarray:
-        """Turn them into the one `score` that orders candidates. With no blend it follows the first label."""
+    def blended(self, scores: np.ndarray, blend: Blend | None) -> np.ndarray:
+        """Turn the scorer's [candidates, objectives] into the one `score` that orders candidates.
+
+        With no blend it follows the first label.
+        """
         schema = self.featurizer.schema
         if blend is None and schema.has_history and schema.has_rivals:
             return scores[:, 0]
+        if blend is None:
+            return predicted_labels(scores[:, 0].astype(np.float64), schema.objective)
         predictions = self._predictions(scores)
-        blend = {schema.objective.label: 1} if blend is None else blend
         finite = all(isinstance(weight, Real) and np.isfinite(float(weight)) for weight in blend.values())
         if not (blend and finite and blend.keys() <= predictions.keys()):
             raise QuorankError(
@@ -146,4 +166,4 @@ class ExportedModel:
     def _columns(self, scores: np.ndarray, blend: Blend | None) -> dict[str, np.ndarray]:
         """Turn them into `score`, and a `score_LABEL` for each calibrated label."""
         predictions = {f"score_{label}": own for label, own in self._predictions(scores).items()}
-        return {"score": self._blended(scores, blend)} | predictions
+        return {"score": self.blended(scores, blend)} | predictions

@@ -86,10 +86,15 @@ class ExportManifest(Manifest):
                 "can give; use `quorank rank`, or prepare the data without --candidate-features"
             )
 
+    @property
+    def names_code(self) -> bool:
+        """Tell whether the model names code to import. All other parts are looked up in a registry."""
+        return self.spec.model.encoder not in ENCODERS
+
     def require_no_code(self, folder: Path) -> None:
-        """Refuse a model that names code to import. All other parts are looked up in a registry."""
-        if (encoder := self.spec.model.encoder) not in ENCODERS:
+        """Refuse a model that names code to import."""
+        if self.names_code:
             raise QuorankError(
-                f"{folder / self.FILE} names the encoder {encoder}, and importing it would run its code; "
-                "if you trust it, give --allow-code, or allow_code=True in Python"
+                f"{folder / self.FILE} names the encoder {self.spec.model.encoder}, and importing it would run its "
+                "code; if you trust it, give --allow-code, or allow_code=True in Python"
             )

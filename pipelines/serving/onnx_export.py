@@ -1,90 +1,27 @@
-"""An exported model as one ONNX graph, QR tables included, from vocabulary indices to scores."""
+"""An exported model as one ONNX graph, QR tables included, from vocabulary indices to scores.
 
-import warnings
+T is requests, L the most events of one, and C the most candidates.
+"""
+
 from collections.abc import Sequence
-from importlib.util import find_spec
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ...data.batch import Batch, Bucket
-from ...data.catalogue import Catalogue
-from ...data.collate import Field
+from ...data.batch import map_tensors
 from ...data.errors import QuorankError
-from ...data.requests import NUMBERS, PADDING
-from ...data.schema import ITEM, USER
+from ...data.requests import PADDING
 from ...data.vocabulary import UNKNOWN
-from ...modules.adapter import Adaptation
-from ...modules.model import Model
-from ...modules.ops.fused import take
-from ...modules.spec import ModelSpec
 from .exported_model import ExportedModel
-from .scorer import Scorer
+from .graph_inputs import CANDIDATES, HISTORY, ITEMS, LENGTHS, feature_inputs, numbers_input
+from .onnx_inputs import ADAPTER, raw_numbers
+from .traceable import Tensors, Traceable
+from .tracing import trace
 
 GRAPH = "model.onnx"
-
-
-def require_onnx(spec: ModelSpec, members: int) -> None:
-    """Refuse a model that has no ONNX form, before anything is written."""
-    if find_spec("onnx") is None:
-        raise QuorankError("--onnx needs the onnx package; install it with `pip install onnx`")
-    rivals = spec.adapter is not None and spec.adapter.form == "rivals"
-    if (
-        members > 1
-        or spec.has_candidate_rows
-        or spec.schema.of("event")
-        or spec.schema.objectives[1:]
-        or spec.interaction == "attention"
-        or rivals
-    ):
-        raise QuorankError(
-            "--onnx is for a single model of a log with one label, and not for event or candidate features, dsn, "
-            "linear, attention or adapter.form rivals; prepare logged requests for it with --no-statistics"
-        )
-    if vectors := [feature.column for feature in spec.schema.of("request") if feature.width]:
-        raise QuorankError(f"--onnx takes vectors of items and users, and not the context vector {vectors[0]!r}")
-
-
-def _constant(array: np.ndarray) -> Tensor:
-    return torch.from_numpy(np.array(array))
-
-
-class _Field(nn.Module):
-    """What the featurizer, the collator and the tables do for one field, in operations that ONNX has."""
-
-    def __init__(self, model: Model, catalogue: Catalogue, field: Field) -> None:
-        super().__init__()
-        self.tables, self.names, (self.feature,) = model.tables, list(field.row_map.tables), field.features
-        self.partition, self.composer = field.row_map.partition, model.network.inputs.composers[field.name]
-        self.assignment = nn.Buffer(_constant(field.row_map.assignment))
-        self.is_attribute = self.feature.kind != "id" and self.feature.scope != "request"
-        if self.is_attribute:
-            stored = catalogue.values([self.feature], np.arange(catalogue.features[self.feature.scope].size))
-            cells = stored[self.feature.name]
-            self.values, self.offsets = nn.Buffer(_constant(cells.values)), nn.Buffer(_constant(cells.offsets))
-            numbers = stored.get(self.feature.vector_key if self.feature.width else NUMBERS, np.zeros(0))
-            self.numbers, self.width = nn.Buffer(_constant(numbers)), int(cells.lengths.max())
-
-    def forward(self, given: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Map [n] owners, [n] numbers, or [n, k] indices padded with -1, to [n, D] vectors and any numbers."""
-        numbers = None
-        if self.is_attribute:
-            positions = self.offsets[given][:, None] + torch.arange(self.width)
-            cells = self.values[positions.clamp(max=len(self.values) - 1)]
-            ids = torch.where(positions < self.offsets[given + 1][:, None], cells, PADDING)
-            numbers = take(self.numbers, given) if self.feature.numbers or self.feature.width else None
-        elif self.feature.knots:
-            ids, numbers = _bucket_and_rank(given[:, None], self.feature.edges, self.feature.knots)
-        else:
-            ids = given if self.feature.scope == "request" else given[:, None]
-        number, own = take(self.assignment, ids.long().clamp(min=0)).long().unbind(2)
-        values = self.tables(dict(zip(self.names, [*self.partition.split(number), own], strict=False)))
-        present = (ids != PADDING).float()[..., None]
-        return (self.composer([values[name] for name in self.names]) * present).sum(1) / present.sum(1).clamp(
-            min=1
-        ), numbers
 
 
 def _bucket_and_rank(
@@ -98,80 +35,77 @@ def _bucket_and_rank(
     return torch.where(values.isnan(), 0, buckets), torch.where(values.isnan(), 0, ranks.float())
 
 
-def _repeats(candidates: Tensor) -> Tensor:
-    """Mark all entries but one of each known item in a request, so that the adapter counts it once, as in ranking."""
-    items, places = candidates.sort(1)
-    again = torch.cat([items[:, :1] * 0, (items[:, 1:] == items[:, :-1]).long()], 1)
-    return (torch.zeros_like(again).scatter(1, places, again) > 0) & (candidates != UNKNOWN)
+def _context(traceable: Traceable, given: Tensors) -> dict[str, Tensor]:
+    """Encode the numbers of the context as the featurizer does."""
+    encoded, ranks = {}, []
+    for feature in raw_numbers(traceable.spec):
+        assert feature.knots is not None
+        encoded[feature.name], own = _bucket_and_rank(given[feature.name][:, None], feature.edges, feature.knots)
+        ranks.append(own)
+    return encoded | {numbers_input("request"): torch.cat(ranks, 1)} if ranks else {}
 
 
-class _Graph(nn.Module):
-    def __init__(self, scorer: Scorer) -> None:
-        super().__init__()
-        self.model, self.max_history, fields = scorer.models[0], scorer.spec.max_history, scorer.collator.fields
-        self.fields = nn.ModuleList(_Field(self.model, scorer.collator.catalogue, field) for field in fields)
-        self._features = {field.name: field.features[0] for field in fields}
-        self._inputs = {name: f.name if f.scope == "request" else f.scope for name, f in self._features.items()}
-        self.examples = {USER: torch.zeros(2).long()} if USER in self._inputs.values() else {}
-        for feature in scorer.spec.schema.of("request"):
-            self.examples[feature.name] = torch.zeros(2).double() if feature.knots else torch.zeros(2, 1).long()
+def _latest(traceable: Traceable, given: Tensors) -> dict[str, Tensor]:
+    """Keep each history's latest events, and their features."""
+    past, longest = (given[HISTORY] != PADDING).sum(1), traceable.spec.max_history
+    # One more column gives an empty history a position to stand on.
+    latest, width = {LENGTHS: past.clamp(max=longest)}, given[HISTORY].shape[1] + 1
+    starts = width * torch.arange(past.shape[0]) + (past - longest).clamp(min=0)
+    positions = starts[:, None] + torch.arange(width)[:longest]
+    for name in (HISTORY, *(own.name for own in feature_inputs(traceable.spec) if own.scope == "event")):
+        events = torch.cat([given[name], given[name].new_zeros(past.shape[0], 1, *given[name].shape[2:])], 1)
+        latest[name] = events.flatten(0, 1).index_select(0, positions.flatten()).unflatten(0, positions.shape)
+    return latest
 
-    def forward(self, history: Tensor, candidates: Tensor, adapter: Tensor, *extras: Tensor) -> Tensor:
-        requests = torch.arange(history.shape[0])
-        # Keep each history's latest events. One more column gives an empty one a position to stand on.
-        past = (history != PADDING).sum(1)
-        history = torch.cat([history, past[:, None] * 0], 1)
-        positions = torch.arange(history.shape[1])[: self.max_history]
-        history = history.gather(1, (past - self.max_history).clamp(min=0)[:, None] + positions).clamp(min=0)
 
-        mentioned = torch.cat([history, candidates.clamp(min=0)], 1)
-        items, indices = torch.unique(mentioned.flatten(), return_inverse=True)
-        indices = indices.view_as(mentioned)
-        given, vectors = {ITEM: items, **dict(zip(self.examples, extras, strict=True))}, {}
-        numbers: dict[str, list[Tensor]] = {}
-        for (name, feature), field in zip(self._features.items(), self.fields, strict=True):
-            vectors[name], own = field(given[self._inputs[name]])
-            if own is not None:
-                numbers.setdefault(feature.vector_key if feature.width else feature.scope, []).append(own)
-        mask = candidates != PADDING
-        batch = Batch(
-            lookups={},
-            bags={},
-            numbers={scope: torch.cat(parts, 1) for scope, parts in numbers.items()},
-            items=items,
-            buckets=[Bucket(indices[:, : history.shape[1]], past.clamp(1, self.max_history), requests)],
-            shared=False,
-            readout=torch.where(past > 0, requests, history.shape[0]),
-            candidates=indices[:, history.shape[1] :],
-            mask=mask,
-            labels=mask,
-        )
-        network = self.model.network
-        embedded = network.inputs(batch, vectors)
-        described, adaptation = network.interaction.candidates(embedded), None
-        if self.model.adapter is not None:
-            # An adaptation of zeros is the identity.
-            (film, patches), on = self.model.adapter(*described, mask & ~_repeats(candidates)), adapter.float()
-            adaptation = Adaptation(None if film is None else film * on, {name: p * on for name, p in patches.items()})
-        # The input must be used, or it would be left out of a graph that has no adapter.
-        return network(embedded, described, adaptation)[:, :, 0, 0].masked_fill(~mask, -torch.inf) + 0 * adapter.float()
+def _first_entries(candidates: Tensor) -> Tensor:
+    """Find the [T, C] column at which each candidate first stands in its request. An unknown item repeats none."""
+    requests, columns = torch.arange(candidates.shape[0])[:, None], torch.arange(candidates.shape[1])
+    items = torch.where(candidates > UNKNOWN, candidates, (1 << 31) + columns)
+    pairs = torch.unique((requests * (1 << 32) + items).flatten(), return_inverse=True)[1]
+    columns = columns.expand_as(candidates).flatten()
+    first = torch.full_like(columns, 1 << 31).scatter_reduce(0, pairs, columns, "amin")
+    return first[pairs].view_as(candidates)
+
+
+def _scores(traceable: Traceable, inputs: Tensors) -> tuple[Tensor, ...]:
+    given, candidates = {**inputs, **_context(traceable, inputs)}, inputs[CANDIDATES]
+    if traceable.spec.schema.has_history:
+        given |= _latest(traceable, given)
+        # The unknown item must come first among the distinct ones, whether or not a request names it.
+        mentioned = torch.cat([candidates[:, :1] * 0, given[HISTORY], candidates], 1).clamp(min=0)
+        given[ITEMS], indices = torch.unique(mentioned.flatten(), return_inverse=True)
+        indices, events = indices.view_as(mentioned)[:, 1:], given[HISTORY].shape[1]
+        given[HISTORY], given[CANDIDATES] = indices[:, :events], indices[:, events:]
+    # As in ranking, an item that a request repeats counts once.
+    first, shown, on = _first_entries(candidates), candidates != PADDING, inputs[ADAPTER].float()
+    embedded = traceable.embed(given, shown & (first == torch.arange(candidates.shape[1])))
+    with ExitStack() as stack:
+        # An adapter that gives zeros changes no score.
+        for adapter in (model.adapter for model in traceable.models if model.adapter is not None):
+            stack.enter_context(adapter.register_forward_hook(lambda _, __, out: map_tensors(out, on.mul)))
+        scores = traceable.score(embedded, adapt=True)
+    # The input must be used, or it would be left out of a graph that has no adapter.
+    scores = scores.gather(1, first[..., None].expand_as(scores)).masked_fill(~shown[..., None], -torch.inf) + 0 * on
+    return (scores[..., 0], scores) if traceable.spec.schema.objectives[1:] else (scores[..., 0],)
 
 
 def write_onnx(folder: Path) -> None:
     """Add the graph to an export's folder."""
-    graph = _Graph(ExportedModel.load(folder, allow_code=True).scorer).eval()
-    lists = {"history": torch.zeros(2, 3).long(), "candidates": torch.zeros(2, 5).long()}
-    examples = lists | {"adapter": torch.tensor(True)} | graph.examples
-    axes = {name: dict(enumerate(["requests", f"{name}_width"][: example.dim()])) for name, example in examples.items()}
-    with warnings.catch_warnings(action="ignore"):
-        # The newer exporter unrolls a GRU, which would fix the history's length.
-        torch.onnx.export(
-            graph,
-            tuple(examples.values()),
-            str(folder / GRAPH),
-            input_names=list(examples),
-            output_names=["scores"],
-            dynamic_axes=axes | {"scores": axes["candidates"]},
-            opset_version=18,
-            dynamo=False,
-        )
+    traceable = Traceable(ExportedModel.load(folder, allow_code=True).stored)
+    spec, examples = traceable.spec, {}
+    raw = [feature.name for feature in raw_numbers(spec)]
+    context = [own.name for own in feature_inputs(spec) if own.scope == "request" and not own.cell]
+    for name, (tensor, axes) in traceable.examples().items():
+        if name in (ITEMS, LENGTHS) or (raw and name == numbers_input("request")):
+            continue
+        dtype = torch.float64 if name in raw else torch.float32 if tensor.is_floating_point() else torch.int64
+        axes = [*axes, f"{name}_width"] if name in context and name not in raw else axes
+        examples[name] = traceable.example(dtype, axes), axes
+    examples[ADAPTER] = torch.tensor(True), []
+    outputs = ["scores", "label_scores"] if spec.schema.objectives[1:] else ["scores"]
+    try:
+        trace(traceable, partial(_scores, traceable), examples, outputs, str(folder / GRAPH), with_weights=True)
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error).splitlines()[0][:200]
+        raise QuorankError(f"the model does what ONNX cannot ({cause}); leave --onnx out") from error

@@ -1,6 +1,6 @@
-"""The one scorer, behind validation, `evaluate`, `rank` and the Python classes."""
+"""The scorer in torch, behind validation, `evaluate` and retrieval, and behind ranking on a GPU."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
@@ -9,40 +9,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...data.assignment import RowMap, read_assignment, with_fallbacks
+from ...data.assignment import RowMap
 from ...data.batch import Batch, map_tensors
 from ...data.catalogue import Catalogue
 from ...data.collate import Collator, Field
 from ...data.devices import CPU
 from ...data.requests import PADDING, Requests, RequestSet
-from ...data.schema import ITEM, POPULARITY
+from ...data.schema import ITEM
 from ...modules.inputs import Embedded
 from ...modules.model import Model
 from ...modules.spec import ModelSpec
 from .item_cache import ItemCache
+from .stored_model import read_row_maps
 
 
 def build_collator(
-    spec: ModelSpec,
-    catalogue: Catalogue,
-    folder: Path,
-    in_memory: bool = False,
-    new_items: int = 0,
-    device: torch.device = CPU,
-    ranks: int = 1,
+    spec: ModelSpec, catalogue: Catalogue, folder: Path, *, device: torch.device = CPU, ranks: int = 1
 ) -> Collator:
-    """Make the collator of the run or export in `folder`, whose files the caller has checked.
+    """Make the collator of the run or export in `folder`, whose files the caller has checked."""
+    return collator_of(spec, catalogue, read_row_maps(spec, folder), device, ranks)
 
-    The catalogue's last `new_items` were added since, and read the rows of the unknown item.
-    """
-    fields = []
-    for layout in spec.layouts:
-        tables = {table.name: table.rows for table in layout.tables}
-        assignment = read_assignment(folder, layout.name, in_memory)
-        if new_items and layout.name in (ITEM, POPULARITY):
-            assignment = with_fallbacks(assignment, new_items)
-        row_map = RowMap(assignment, layout.partition, tables)
-        fields.append(Field(layout.name, spec.features_of(layout), layout.members, row_map))
+
+def collator_of(
+    spec: ModelSpec, catalogue: Catalogue, row_maps: Mapping[str, RowMap], device: torch.device = CPU, ranks: int = 1
+) -> Collator:
+    """Make a model's collator, given each field's row map."""
+    fields = [Field(own.name, spec.features_of(own), own.members, row_maps[own.name]) for own in spec.layouts]
     return Collator(catalogue, fields, spec.has_candidate_rows, spec.schema.statistics is not None, device, ranks)
 
 

@@ -245,10 +245,12 @@ def test_attributes_and_context_rank_items_and_users_that_have_no_events(tmp_pat
 def test_scores_are_the_same_when_the_caches_overflow_and_threads_share_them(data, model, monkeypatch):
     requests = [{k: row[k] for k in ("history", "candidates")} for row in held_out_requests(data)[:60]]
     expected = Ranker.load(model).rank_table(pa.Table.from_pylist(requests))["scores"].to_pylist()
-    monkeypatch.setattr("quorank.data.featurizer.ids._MOST_REMEMBERED", 30)
+    monkeypatch.setattr("quorank.data.featurizer.remembered._MOST_REMEMBERED", 30)
     for rows in (10, 50):
         monkeypatch.setattr("quorank.pipelines.serving.item_cache._BYTES", rows * 16 * 4)
         ranker = Ranker.load(model)
+        # A GPU ranks in this way.
+        ranker.ranking_scorer = ranker.scorer
         with ThreadPoolExecutor(4) as pool:
             rankings = list(pool.map(lambda request, ranker=ranker: ranker.rank(**request), 2 * requests))
         for ranking, scores in zip(rankings, 2 * expected, strict=True):

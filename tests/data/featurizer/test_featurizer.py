@@ -65,11 +65,15 @@ def indices(requests, scope, name):
     return requests.features[scope][name].values.tolist()
 
 
+def by_place(requests, _):
+    return np.arange(float(requests.labels.size))[:, None]
+
+
 def without_a_model(kind, featurizer):
     """Each candidate's score is its place among all candidates."""
     ranker = kind.__new__(kind)
     ranker.featurizer = featurizer
-    ranker.scorer = SimpleNamespace(score_all=lambda requests, _: np.arange(float(len(requests.labels)))[:, None])
+    ranker.ranking_scorer = SimpleNamespace(score=by_place, score_all=by_place)
     return ranker
 
 
@@ -189,8 +193,8 @@ def test_aligned_lists_keep_their_empty_ends(data, tmp_path):
 
 def test_a_ranker_takes_numpy_times_and_an_empty_history_and_refuses_what_it_cannot_use(data, tmp_path):
     ranker, offer = without_a_model(Ranker, featurizer_of(data)), {"price": [1], "badge": ["a"]}
-    seen, score_all = [], ranker.scorer.score_all
-    ranker.scorer.score_all = lambda requests, _: score_all(seen.append(requests.to_arrow()) or requests, _)
+    seen = []
+    ranker.ranking_scorer.score = lambda requests, _: by_place(seen.append(repr(requests)) or requests, _)
     more = {"candidate_features": offer, "event_features": {"action": ["budget"], "dwell": [1]}}
     then, now = dt.datetime(2024, 1, 13), dt.datetime(2024, 1, 15)
     ranker.rank(["i1"], ["i2"], time=now, history_time=[then], **more)

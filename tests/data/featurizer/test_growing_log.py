@@ -104,7 +104,7 @@ def test_one_request_gets_what_many_get(shop, tmp_path):
         assert found.sequences.values.tolist() == expected.sequences.values.tolist()
         np.testing.assert_array_equal(found.values["numbers"], expected.features["event"]["numbers"])
         keys, context = id_keys(own["item_id"], data.schema.feature("item")), expected.features["request"]
-        statistics = featurizer._statistics.one(found.past, moment, keys, expected.candidates[0], context, Counter())
+        statistics = featurizer.statistics.one(found.past, moment, keys, expected.candidates[0], context, Counter())
         np.testing.assert_array_equal(statistics, expected.features["candidate"]["statistics"])
 
 

@@ -19,6 +19,7 @@ from quorank.data.errors import QuorankError
 from quorank.data.features.columns import keys_of, read_values
 from quorank.data.featurizer.event_log import read_request_times
 from quorank.data.featurizer.featurizer import Featurizer
+from quorank.data.featurizer.one_request import OneRequest
 from quorank.data.io.lists import split_cells
 from quorank.data.io.source import Source
 from quorank.data.schema import Column
@@ -110,7 +111,7 @@ def test_a_number_for_none_is_missing_with_zeros_after_it_and_in_requests(tmp_pa
     }
     data = prepared(tmp_path, EVENTS | {"age": [-99, 20, 30, 40, 50, 60] * 7}, context=["age"], missing=["-99"])
     featurizer, request = featurizer_of(data), {"history": [1], "candidates": [2], "user_id": None}
-    one = [featurizer.one(request | {"age": age}) for age in (-99, None, 20)]
+    one = [OneRequest(featurizer).quickly(request | {"age": age}) for age in (-99, None, 20)]
     many = featurizer.lists(pa.Table.from_pylist([request | {"age": age} for age in (-99, None, 20)]))
     buckets = many.features["request"]["context_age"].values.tolist()
     assert buckets[0] == buckets[1] != buckets[2]

@@ -1,15 +1,22 @@
+from itertools import count
+
 import numpy as np
 import onnxruntime
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import prepared, small
+from table_helpers import mixed, table_of
 
-from quorank.data.synthetic import write_synthetic_log
-from quorank.modules.registry import ENCODERS
+from quorank.data.synthetic import write_synthetic_log, write_synthetic_traffic
+from quorank.modules.registry import ENCODERS, INTERACTIONS
 from quorank.pipelines.ranker import Ranker
 from quorank.pipelines.serving.export import export
+from quorank.pipelines.serving.graph_scorer import GraphScorer
+from quorank.pipelines.settings import settings_from
+from quorank.pipelines.table_ranker import TableRanker
 from quorank.pipelines.train import train
+from quorank.pipelines.training import averaging
 
 
 @pytest.fixture(scope="module")
@@ -75,5 +82,115 @@ def test_onnxruntime_gives_the_rankers_scores_at_any_size(rich_data, tmp_path, v
                 context = {"hour": hours[row], "pages": pages[row]}
                 expected = ranker.rank(histories[row], candidates[row], users[row], context, adapter).scores
                 np.testing.assert_allclose(scores[: len(expected)], expected, atol=2e-5)
+                one = ranker.featurize(
+                    {"history": histories[row], "candidates": candidates[row], "user_id": users[row]} | context
+                )
+                in_torch = one.as_given(ranker.scorer.score(one.requests, adapter))[:, 0]
+                np.testing.assert_allclose(in_torch, expected, atol=2e-5)
                 assert (scores[len(expected) :] == -np.inf).all()
+        assert isinstance(ranker.ranking_scorer, GraphScorer)
         assert np.allclose(*both) == (ranker.scorer.models[0].adapter is None)
+
+
+def with_a_strong_adapter(data, folder, settings):
+    """Export a run of a few steps, whose adapter is kept since the two stages are one."""
+    brief = {"adapter.schedule": "joint", "adapter.max_steps": 4, "adapter.learning_rate": 0.03}
+    quiet = {"trainer.accelerator": "cpu", "trainer.threads": 1, "wandb.mode": "disabled"}
+    train(data.folder, folder / "run", settings_from(brief | quiet | settings), 1)
+    return export(folder / "run", folder / "model", onnx=True)
+
+
+def assert_three_ways_agree(ranker, model, requests, inputs):
+    """The torch model is the reference for the graph that ranks and for `model.onnx`."""
+    session, both = onnxruntime.InferenceSession(model / "model.onnx"), []
+    for adapter in (True, False):
+        both.append(expected := ranker.scorer.score_all(requests, adapter))
+        np.testing.assert_allclose(ranker.ranking_scorer.score_all(requests, adapter), expected, atol=1e-4, rtol=1e-5)
+        first, *every = session.run(None, inputs | {"adapter": np.array(adapter)})
+        shown = inputs["candidates"] >= 0
+        np.testing.assert_allclose(first[shown], expected[:, 0], atol=1e-4, rtol=1e-5)
+        assert (first[~shown] == -np.inf).all() and len(every) == (expected.shape[1] > 1)
+        for scores in every:
+            np.testing.assert_allclose(scores[shown], expected, atol=1e-4, rtol=1e-5)
+    assert np.allclose(*both) == (ranker.manifest.spec.adapter is None)
+
+
+@pytest.fixture(scope="module")
+def traffic(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("traffic"), np.random.default_rng(0)
+    events, shown = (pq.read_table(path) for path in write_synthetic_traffic(folder, 40, 90))
+    events = events.append_column("tags", pa.array([["a", "b"][: n % 3] for n in range(len(events))]))
+    request = shown["request_id"].to_numpy()
+    more = {
+        "seconds": 100 + 30 * rng.random(len(shown)),
+        "query": rng.normal(size=(request.max() + 1, 3))[request].tolist(),
+        "hour": request % 23 / 2,
+        "badges": [["x", "y", "z"][: n % 4] for n in range(len(shown))],
+    }
+    pq.write_table(pa.table(shown.to_pydict() | more), folder / "shown.parquet")
+    pq.write_table(events, folder / "events.parquet")
+    users = {"user_id": np.arange(40), "age": np.arange(40) * 1.5, "likes": [["p", "q"][: n % 3] for n in range(40)]}
+    pq.write_table(pa.table(users), folder / "users.parquet")
+    return folder, prepared(
+        folder,
+        folder / "events.parquet",
+        requests=folder / "shown.parquet",
+        users=folder / "users.parquet",
+        group="request_id",
+        label="clicked,seconds",
+        position="position",
+        context=("query:vector", "hour:numeric"),
+        event_features=("action", "tags:multi"),
+        candidate_features=("price", "badges:multi"),
+    )
+
+
+@pytest.mark.parametrize("interaction", sorted(INTERACTIONS.keys() - {"mlp", "mlp_dot"}))
+def test_logged_requests_export_with_statistics_rivals_vectors_and_two_labels(traffic, tmp_path, interaction):
+    folder, data = traffic
+    model = with_a_strong_adapter(data, tmp_path, {"model.interaction": interaction, "data.max_history": 6})
+    ranker, rng = Ranker.load(model, log=folder / "events.parquet"), np.random.default_rng(1)
+    assert isinstance(ranker.ranking_scorer, GraphScorer)
+    assert ranker.manifest.spec.adapter.form == "rivals" and ranker.manifest.spec.schema.statistics
+    for sizes in ([1], [30, 2, 7, 7]):
+        rows = [
+            {
+                "user_id": 39 + n,
+                "query": rng.normal(size=3).tolist(),
+                "hour": float(n),
+                "candidates": rng.choice(95, size, replace=False).tolist(),
+                "candidate_price": rng.integers(5, 9, size).tolist(),
+                "candidate_badges": [["y", "z", "new"][: 1 + k % 3] for k in range(size)],
+            }
+            for n, size in enumerate(sizes, -len(sizes) // 2)
+        ]
+        table = pa.Table.from_pylist(rows)
+        assert_three_ways_agree(ranker, model, ranker.featurizer.lists(table), ranker.onnx_inputs(table))
+        for one, together in zip(ranker.rank_many(rows), ranker.rank_table(table)["scores"].to_pylist(), strict=True):
+            np.testing.assert_allclose(one.scores, together, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"table.operations": ["mlp", "pairs", "cross", "self_attention"]},
+        {"adapter.summary": "mean", "embedding.threshold": 5},
+        {"adapter.schedule": "frozen", "adapter.max_epochs": 0, "base.average": "snapshots", "base.max_epochs": 3},
+    ],
+    ids=["rivals", "paper", "ensemble"],
+)
+def test_wide_tables_export(tmp_path, monkeypatch, settings):
+    ensemble_wins = count(0, -1)
+    monkeypatch.setattr(averaging, "headline", lambda metrics: next(ensemble_wins))
+    rows = pa.table(mixed(400))
+    model = with_a_strong_adapter(table_of(tmp_path, rows, group="request", label="label,amount"), tmp_path, settings)
+    ranker = TableRanker.load(model)
+    assert isinstance(ranker.ranking_scorer, GraphScorer)
+    assert (len(ranker.manifest.weights) > 1) == ("base.average" in settings)
+    for some in (rows[:1], rows[3:22]):
+        inputs, places = ranker.onnx_inputs(some)
+        assert_three_ways_agree(ranker, model, ranker.featurizer.rows(some)[0], inputs)
+    backwards = some.take(np.arange(len(some))[::-1])
+    inputs, places = ranker.onnx_inputs(backwards)
+    logits = onnxruntime.InferenceSession(model / "model.onnx").run(["scores"], inputs)[0].ravel()[places]
+    np.testing.assert_allclose(1 / (1 + np.exp(-logits)), ranker.score(backwards), atol=1e-5)
