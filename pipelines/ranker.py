@@ -18,11 +18,11 @@ from ..data.featurizer.ids import as_integers, id_array, ids_by_index
 from ..data.featurizer.item_file import ItemFile
 from ..data.featurizer.item_filter import ITEM_ID, ItemFilter, ItemSelection, ItemSelector
 from ..data.featurizer.one_request import Featurized, OneRequest
-from ..data.featurizer.open_requests import ALLOW, EXCLUDE
+from ..data.featurizer.open_requests import ALLOW, EXCLUDE, own_list_columns
 from ..data.featurizer.values import id_cells, plain_value, plain_values
 from ..data.io.cells import CANDIDATES, Cells, numbers_of
 from ..data.jagged import Jagged, list_lengths
-from ..data.requests import PADDING, nested
+from ..data.requests import PADDING, Requests, nested
 from ..data.schema import ITEM
 from ..data.settings import TextFormat
 from ..data.tally import add_to
@@ -185,21 +185,46 @@ class Ranker(ExportedModel):
 
         `allow` and `exclude` list ids. The arguments after them are those of `recommend_table`.
         """
-        wanted, featurizer = self._wanted(top, among, keep_seen, adapter, exact), self.featurizer
         request = self._request(history, user, context, time, history_time, event_features, None)
-        own = {name: id_cells(ids, name) for name, ids in ((ALLOW, allow), (EXCLUDE, exclude)) if ids is not None}
-        if name := next((name for name in own if name in featurizer.columns_of["request"]), None):
+        own = {name: ids for name, ids in ((ALLOW, allow), (EXCLUDE, exclude)) if ids is not None}
+        if name := next((name for name in own if name in self.featurizer.columns_of["request"]), None):
             raise QuorankError(f"the model has a context column {name!r}; give its items to select_items instead")
-        quick = self.manifest.spec.retrieves and featurizer.log is None and not own
-        if quick and (simple := self._one_request.quickly(request)):
-            seen = featurizer.encoder.items([] if wanted.keep_seen else request[HISTORY], HISTORY)
-            found = self._recommender.retrieved(simple, wanted, Jagged(seen, np.array([0, len(seen)])))
-        else:
-            row = self._one_request.as_table(request)
-            for name, ids in own.items():
-                row = row.append_column(name, nested(pa.chunked_array(ids).combine_chunks(), np.array([len(ids)])))
-            found = self._recommender.top(featurizer.open_lists(row), wanted)
-        return self._first(found, top)
+        return self.recommend_many(
+            [request | own], top, among=among, keep_seen=keep_seen, adapter=adapter, exact=exact
+        )[0]
+
+    def recommend_many(
+        self,
+        requests: Sequence[Mapping[str, Any]],
+        top: int = 10,
+        *,
+        among: ItemSelection | None = None,
+        keep_seen: bool | None = None,
+        adapter: bool | None = None,
+        exact: bool = False,
+    ) -> list[Recommendation]:
+        """Recommend for requests that have the names of a file's columns. Each is read apart, as in `rank_many`.
+
+        A model that retrieves searches at once for all those that have no lists of their own.
+        """
+        wanted, reader = self._wanted(top, among, keep_seen, adapter, exact), self._one_request
+        found, together, seen = {}, {}, []
+        for number, request in enumerate(requests):
+            names = [name for name in own_list_columns(self.featurizer.encoder) if request.get(name) is not None]
+            if self.manifest.spec.retrieves and not names and (simple := reader.quickly(request)):
+                together[number] = simple
+                seen.append(np.zeros(0, np.int32) if wanted.keep_seen else reader.seen(request))
+                continue
+            row = reader.as_table(request)
+            for name in names:
+                ids = pa.chunked_array(id_cells(request[name], name)).combine_chunks()
+                row = row.append_column(name, nested(ids, np.array([len(ids)])))
+            found[number] = self._recommender.top(self.featurizer.open_lists(row), wanted)
+        if together:
+            excluded = Jagged.from_lengths(np.concatenate(seen), np.array(list(map(len, seen))))
+            best = self._recommender.retrieved(Requests.concat(list(together.values())), wanted, excluded)
+            found |= {number: type(best)(*(own[row, None] for own in best)) for row, number in enumerate(together)}
+        return [self._first(found[number], top) for number in range(len(requests))]
 
     def recommend_table(
         self,

@@ -117,22 +117,27 @@ class LoggedHistories:
         gaps = time_gaps(times, sequence, end, moments) if self._gap else None
         return Histories(items, sequence, end, end, values, gaps, past)
 
-    def one(self, user: int | np.uint64, moment: float, whole: bool = False) -> Histories:
-        """Do the same for one user's key, far more quickly. Only the latest events are returned, unless `whole`."""
+    def one(self, user: int | np.uint64, moment: float) -> Histories:
+        """Do the same for one user's key, far more quickly. Only the events that the encoder reads are returned."""
         with self._lock:
             rows, events = self._rows_of(int(user)), self._events.values
             times = events[_TIME][rows]
             end = int(times.searchsorted(moment))
             rows = rows[:end]
             self._count(recent := rows[-self._max_history :])
-            returned = rows if whole else recent
-            items, values = events[_INDEX][returned], self._values(returned)
+            items, values = events[_INDEX][recent], self._values(recent)
             past = None
             if self._schema.statistics is not None:
                 past = Past(np.array([user], np.uint64), np.array([0, end]), *self._subjects(rows))
         gaps = np.array([moment - times[end - 1].item() if end else np.nan], float) if self._gap else None
-        offsets = np.array([0, len(returned)])
+        offsets = np.array([0, len(recent)])
         return Histories(Jagged(items, offsets), offsets[:1], offsets[1:], np.array([end]), values, gaps, past)
+
+    def items_before(self, user: int | np.uint64, moment: float) -> np.ndarray:
+        """Return the items of all of a user's strictly earlier events."""
+        with self._lock:
+            rows, events = self._rows_of(int(user)), self._events.values
+            return events[_INDEX][rows[: events[_TIME][rows].searchsorted(moment)]]
 
     def since(self, start: int, stop: int) -> tuple[Subjects, np.ndarray]:
         """Return events by the order in which they came, and their amounts, for a model with statistics."""

@@ -130,6 +130,15 @@ class OneRequest:
             Jagged(recent, offsets), _ZERO, offsets[1:], user_index, items[None], labels, _ZERO, past_events, features
         )
 
+    def seen(self, request: Mapping[str, Any]) -> np.ndarray:
+        """Return the items of the whole history of a request that `quickly` has taken."""
+        log, logged = self._featurizer.log, self._featurizer.logged
+        if log is None or logged is None:
+            return self._encoder.items(request[HISTORY], HISTORY)
+        moment = _moment(request.get(str(self._schema.time)), log.format)
+        assert moment is not None
+        return logged.items_before(self._user_keys([request[USER_ID]])[0], moment)
+
     def _is_plain(self, request: Mapping[str, Any], candidates: int) -> bool:
         """Tell whether it has all that it needs, as lists, and carries no times, which have many rules."""
         featurizer = self._featurizer
