@@ -50,6 +50,8 @@ PAGES = [
     "docs/tuning.md",
     "docs/architecture.md",
 ]
+OTHER_PAGES = ["docs/serve.md"]
+"""test_daily.py runs this one."""
 BENCHMARK_PAGES = [
     "docs/accuracy.md",
     "docs/speed.md",
@@ -218,8 +220,11 @@ def test_the_benchmark_commands_run(data, tmp_path, monkeypatch, page):
 
 
 def test_every_page_is_run_and_its_links_lead_somewhere():
-    assert {*PAGES, *BENCHMARK_PAGES} == {"README.md", *(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))}
-    for page in [*PAGES, *BENCHMARK_PAGES]:
+    assert {*PAGES, *OTHER_PAGES, *BENCHMARK_PAGES} == {
+        "README.md",
+        *(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md")),
+    }
+    for page in [*PAGES, *OTHER_PAGES, *BENCHMARK_PAGES]:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
             path = (ROOT / page).parent / target if target else ROOT / page
             assert path.exists(), target

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.typed import List
+from numba.typed.typedlist import List
 
 from ..compiled import njit
 from ..hashing import mix

@@ -14,6 +14,7 @@ from ..errors import QuorankError
 from ..io.cells import as_text, check_ids
 from ..io.filters import Condition
 from ..io.listing import loose
+from ..io.lists import split_cells
 from ..io.posted import TYPES
 from ..io.source import plain
 from ..io.times import microseconds, same_units
@@ -33,6 +34,7 @@ class PostedEvents:
         self.ids, self.time = (schema.feature(USER).column, schema.feature(ITEM).column), str(schema.time)
         features = [f for f in schema.features if f.kind in _KINDS and loose(f.column) in map(loose, log.columns.every)]
         kinds = {loose(feature.column): _KINDS[feature.kind] for feature in features}
+        self._separators = {loose(feature.column): feature.separator for feature in features}
         for condition in map(Condition.parse, known.where):
             if all(re.fullmatch(_NUMBER, value.strip()) and abs(float(value)) <= 2**53 for value in condition.values):
                 kinds.setdefault(loose(condition.column), "number")
@@ -58,24 +60,29 @@ class PostedEvents:
             if kind == "text":
                 cells = list(map(_text, cells))
             elif kind == "texts":
-                cells = [cell and list(map(_text, cell)) for cell in cells]
+                cells = [self._texts(cell, name) for cell in cells]
             columns[name] = plain(pa.array(cells, TYPES[kind]), self._schema.missing)
-        for name in self.ids:
-            ids = as_text(columns[name], name, codes=True)
+        for name, owner in zip(self.ids, (USER, ITEM), strict=True):
+            columns[name] = ids = as_text(columns[name], name, self._schema.feature(owner).codes).cast(TYPES["text"])
             if ids.null_count:
                 raise QuorankError(f"events[{ids.is_null().index(True)}].{name} is empty; every event needs its ids")
             check_ids(ids, np.ones(len(ids), np.int64), name, missing_given=True)
         return pa.table(columns)
+
+    def _texts(self, cell: Any, name: str) -> list[str | None] | None:
+        """One value may be text that holds a list, as in a file."""
+        if cell is None or isinstance(cell, list):
+            return cell and list(map(_text, cell))
+        return split_cells(pa.array([_text(cell)]), self._separators[loose(name)], name)[0].as_py()
 
     def _times(self, given: list[Any]) -> pa.Array:
         """Every time is checked, since one in other units would make all that is stored unreadable to `prepare`."""
         known, name = self._format, self.time
         if not known.dates:
             numbers = [_number(time, name) for time in given]
-            sizes = list(map(abs, numbers))
-            if not all(same_units(size, known.latest or size) for size in (min(sizes), max(sizes))):
+            if not all(same_units(size, known.latest or size) for size in map(abs, numbers)):
                 raise QuorankError(f"{name} is in other units than the log, which has numbers like {known.latest:.0f}")
-            return pa.array(list(map(repr, numbers)))
+            return pa.array(list(map(repr, numbers)), TYPES["text"])
         with suppress(ValueError):
             if all(isinstance(time, str) and re.match(r"\d{4}-\d\d-\d\d", time) for time in given):
                 return pa.array(list(map(microseconds, given)), TYPES["time"])

@@ -7,7 +7,6 @@ that it began itself. So a kill can leave nothing worse than an unfinished last 
 import datetime as dt
 import json
 import os
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -29,7 +28,7 @@ TYPES = {
     "texts": pa.list_(pa.string()),
     "numbers": pa.list_(pa.float64()),
 }
-_VERSION, _FILES, _LOCK = 1, "[0-9]*.jsonl", ".lock"
+_VERSION, _FILES, _LOCK = 1, "[0-9]" * 8 + "-????-??-??.jsonl", ".lock"
 
 
 def posted_folder(log: str | Path, given: str | Path | None = None) -> Path | None:
@@ -58,8 +57,8 @@ class PostedFile:
             raise QuorankError(f"{file.path} has a damaged first line; copy that of another file beside it") from error
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        """Stream the given columns."""
-        schema = pa.schema(map(self.schema.field, columns))
+        """Stream the given columns. One that only later files have is empty."""
+        schema = pa.schema(self.schema.field(n) if n in self.schema.names else (n, pa.null()) for n in columns)
         parse = pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
         with self._file.open() as stream:
             rest = stream.read(MAX_ROW_CHARACTERS).partition(b"\n")[2]
@@ -86,6 +85,8 @@ class PostedWriter:
             self._take_folder()
 
     def _take_folder(self) -> None:
+        if others := set(self.folder.glob("[!._]*")) - set(posted_files(self.folder)):
+            raise QuorankError(f"{min(others)} would be read as posted events; move it, or give another --posted")
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             sync(self.folder.parent)
@@ -122,7 +123,7 @@ class PostedWriter:
     def _file_for(self, header: str) -> BinaryIO:
         day = dt.datetime.now(dt.UTC).date().isoformat()
         if self._file is None or self._begun != (day, header):
-            numbers = [int(re.split(r"\D", path.name)[0]) for path in posted_files(self.folder)]
+            numbers = [int(path.name[:8]) for path in posted_files(self.folder)]
             path = self.folder / f"{max(numbers, default=0) + 1:08}-{day}.jsonl"
             write_text(path, header)
             sync(self.folder)

@@ -175,7 +175,7 @@ class Source:
         if not (every := list(dict.fromkeys(name for part in self._parts for name, _ in part.fields))):
             raise QuorankError(f"{self.location} is empty")
         for part in self._parts:
-            if isinstance(part.reader, JsonFile):
+            if isinstance(part.reader, JsonFile | PostedFile):
                 part.add_empty(every)
         self.columns = [name for name, _ in self._parts[0].fields if not re.fullmatch(_PANDAS_INDEX, name)]
         self.typed = isinstance(self._parts[0].reader, _ParquetFile)

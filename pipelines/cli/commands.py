@@ -264,6 +264,13 @@ def vectors(command: Namespace) -> None:
     _print_tally(command, f"Wrote the vectors of {tally[unit]:,} {unit}", tally)
 
 
+def serve(command: Namespace) -> int:
+    """Answer HTTP requests until a signal comes, and return the exit status."""
+    from .serve import serve_until_stopped
+
+    return serve_until_stopped(command, _loading(command))
+
+
 def plan(command: Namespace) -> None:
     """Print the memory that a run would need."""
     from ..runs.capacity import plan

@@ -14,6 +14,7 @@ from ...data.prepare.settings import PrepareSettings
 from ...data.settings import RequestFormat, TextFormat
 from ...data.transforms import KINDS, RECENT_RATES
 from ...slurm.settings import Resources
+from ..server.settings import ServerSettings
 from ..settings import Cluster, Settings, checked, describe, load_settings
 from ..tuning.settings import SearchSettings
 
@@ -237,6 +238,10 @@ def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argum
     vectors.add_argument("requests", metavar="REQUESTS", nargs="?", help="Write the user's vector for each of these.")
     _add_loading(vectors)
     _add_options(vectors, RequestFormat, without=["group"])
+
+    serve = command("serve", "Rank and recommend over HTTP, and take in events and new exports.", model=Path)
+    _add_options(serve, ServerSettings)
+    _add_loading(serve)
 
     plan = command("plan", "Show what the tables would need on a cluster.")
     plan.add_argument("data", metavar="DATA", type=Path, nargs="?")

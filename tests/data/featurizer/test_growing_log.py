@@ -174,12 +174,21 @@ def test_a_write_that_fails_is_taken_back_and_a_second_writer_is_refused(tmp_pat
         rival.append(pa.table({"n": ["unseen"]}))
 
 
+def test_a_column_that_comes_later_is_empty_in_earlier_files_and_other_files_are_refused(tmp_path):
+    writer = PostedWriter(tmp_path / "posted")
+    writer.append(pa.table({"m": ["first"]}))
+    writer.append(pa.table({"m": ["next"], "n": [1.5]}))
+    assert stored(writer.folder) == [None, 1.5]
+    with pytest.raises(QuorankError, match="would be read as posted events"):
+        PostedWriter(tmp_path)
+
+
 def test_append_reads_posted_events_whatever_the_spelling_of_the_first_log(tmp_path):
     lines = [f"{n % 3};{n};{13 + n}/01/2024;4,5;view;Drama" for n in range(12)]
     text = "\n".join(["userId;item_id;timestamp;rating;event;categories", *lines])
     data = prepared(tmp_path, text, time_format="%d/%m/%Y", where=("rating >= 4",), split="none", separator=";")
     featurizer, writer = featurizer_of(data, tmp_path / "log.csv"), PostedWriter(tmp_path / "log.csv.posted")
-    event = {"user_id": 0, "rating": 5.0, "event": "view", "categories": ["War"]}
+    event = {"user_id": 0, "rating": 5.0, "event": "view", "categories": "War|Drama"}
     assert post(featurizer, [event | {"item_id": "new", "timestamp": "2024-02-01T10:00:00.5+01:00"}], writer) == 1
     assert post(featurizer, [event | {"item_id": 9, "timestamp": "22/01/2024"}], writer) == 0
     assert post(featurizer, [event | {"item_id": "low", "timestamp": "02/02/2024", "rating": 1.0}], writer) == 0
