@@ -107,6 +107,8 @@ class _Schedule:
         if limit == 0 and not progress.ended:
             supervisor.accept_untrained()
         elif not progress.ended:
+            if not resuming and module.base_frozen and run.manifest.start and run.manifest.start.adapter:
+                supervisor.try_untrained()
             world.say(
                 f"The {stage} stage has {feed.steps_per_epoch:,} steps an epoch, of up to {feed.batch_size:,} requests"
             )

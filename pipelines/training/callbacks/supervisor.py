@@ -10,7 +10,7 @@ from ....slurm.signals import received_signals
 from ...evaluation.held_out import validate
 from ...evaluation.results import title_of
 from ...runs.checkpoints import Checkpoints, all_finite
-from ...runs.progress import Progress, checkpoint_name
+from ...runs.progress import Progress, checkpoint_name, headline
 from ...runs.run import Run
 from ...runs.tracker import Tracker
 from ...settings import Watch
@@ -94,6 +94,15 @@ class Supervisor(pl.Callback):
         """End a stage of no steps, with the model as it stands."""
         self._validate("kept as it is")
         self.save()
+
+    def try_untrained(self) -> None:
+        """Keep the model as it stands if it is the best so far, at no cost to the stage's patience."""
+        stage = self._stage
+        metrics = validate([self._module.model], self._run, self._world, stage.base)
+        if metrics and headline(metrics) > headline(stage.best):
+            stage.best, stage.best_step, stage.bar = metrics, stage.step, headline(metrics)
+            self._world.say(f"The earlier adapter validates at {stage.bar:.4f} on this base")
+            self.save()
 
     def _validate(self, training: str, last: bool = False) -> dict[str, float]:
         self._module.show_mean()

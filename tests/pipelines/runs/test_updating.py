@@ -10,6 +10,7 @@ from helpers import SMALL, assert_same_state, last_state, prepared
 
 from quorank.data.dataset import Dataset
 from quorank.pipelines.ranker import Ranker
+from quorank.pipelines.runs.history import read_history
 from quorank.pipelines.runs.run import Run
 from quorank.pipelines.serving.export import export
 from quorank.pipelines.settings import settings_from
@@ -29,6 +30,7 @@ FIRST = {
 }
 RUINOUS = {"base.learning_rate": 1.0, "base.table_learning_rate": 30.0, "base.max_steps": 3}
 RUINOUS |= {"adapter.learning_rate": 1e-30, "adapter.max_steps": 1}
+FAILING_ADAPTER = {"base.max_steps": 4, "adapter.max_steps": 2, "adapter.learning_rate": 1.0}
 
 
 def day_of(kind, folder, day, **options):
@@ -136,9 +138,15 @@ def test_with_nothing_new_no_step_is_taken(days, update, tmp_path, monkeypatch):
     assert (scores_of(kind, tmp_path / "run", range(80)) == scores_of(kind, update[0], range(80))).all()
 
 
+def test_the_earlier_adapter_can_win_on_a_better_base(data, run, tmp_path):
+    metrics = updated(data, tmp_path, run, **FAILING_ADAPTER | {"base.max_steps": 30})
+    assert metrics["adapter"]["checkpoint"] == "adapter-000000000" and not metrics["start"]["kept"]
+    assert metrics["adapter"]["validation"]["gauc"] > metrics["start"]["validation"]["gauc"]
+
+
 def test_a_better_base_whose_adapter_fails_gives_way_to_the_whole_start(data, run, model, tmp_path):
-    slight = {"base.max_steps": 4, "adapter.max_steps": 2, "adapter.learning_rate": 1.0}
-    metrics = updated(data, tmp_path / "run", run, **slight)
+    metrics = updated(data, tmp_path / "run", run, **FAILING_ADAPTER | {"adapter.schedule": "finetune"})
+    assert read_history(tmp_path / "run")[0]["validation/gauc"] > metrics["base"]["validation"]["gauc"]
     assert Run.open(tmp_path / "run").progress().start.restored and metrics["start"]["kept"]
     assert metrics["adapter"]["validation"] == Run.open(run).progress().stages["adapter"].best
     old, new, request = (
