@@ -273,8 +273,8 @@ class RequestSet:
         `size_for(candidates)` says how many requests of that width a rank takes at once.
         """
         sizes, start = self.candidates.lengths, 0
-        # Widest first, so that a batch needs little padding.
-        order = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
+        # Widest first, and then those with the longest histories, so that a batch needs little padding.
+        order = np.lexsort((-self.end, -sizes))[: np.count_nonzero(sizes)]
         while start < len(order):
             stop = start + ranks * size_for(int(sizes[order[start]]))
             yield order[start + rank : stop : ranks]

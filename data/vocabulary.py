@@ -1,6 +1,8 @@
 """The map from a user's own ids to indices. Ids are compared as text, so 7 and "7" match and "007" does not."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -54,3 +56,15 @@ class Vocabulary:
         text = text.fill_null("")
         at = np.minimum(np.asarray(pc.search_sorted(self.ids, text)), len(self.ids) - 1)
         return np.where(np.asarray(pc.equal(self.ids.take(at), text)), self.indices[at], np.int32(UNKNOWN))
+
+    def index_of(self, text: str) -> int:
+        """Do the same for one id, which is not worth Arrow's calls."""
+        (offsets, content), wanted = self._buffers, text.encode()
+        at = bisect_left(range(len(self.indices)), wanted, key=lambda n: content[offsets[n] : offsets[n + 1]].tobytes())
+        found = at < len(self.indices) and content[offsets[at] : offsets[at + 1]] == wanted
+        return int(self.indices[at]) if found else UNKNOWN
+
+    @cached_property
+    def _buffers(self) -> tuple[memoryview, memoryview]:
+        _, offsets, content = self.ids.cast(pa.large_string()).buffers()
+        return memoryview(offsets or b"").cast("B").cast("q")[self.ids.offset :], memoryview(content or b"").cast("B")

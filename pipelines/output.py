@@ -1,17 +1,22 @@
 """The Parquet file that a command writes from a model: whole or not at all, and never over a file of another kind."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..data.errors import QuorankError
 from ..data.folders import replacing
-from .runtime.world import World
+
+if TYPE_CHECKING:
+    from .runtime.world import World
 
 Answer = Callable[[pa.Table], pa.Table]
 

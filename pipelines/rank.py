@@ -1,8 +1,13 @@
 """`quorank rank`: stream a file of requests or rows through an exported model."""
 
+from __future__ import annotations
+
+import os
+import sys
 from collections import Counter
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
@@ -10,14 +15,17 @@ from ..data.featurizer.histories import USER_ID
 from ..data.featurizer.request_file import RequestFile
 from ..data.io.cells import CANDIDATES
 from ..data.settings import RequestFormat
+from ..data.threads import limited_threads
 from .model_source import ModelSource
 from .output import Answer, Output, in_shares
 from .ranker import Ranker
 from .runtime.launch import check_devices, launch
-from .runtime.world import World
 from .serving.exported_model import Blend
 from .settings import TrainerSettings
 from .table_ranker import TableRanker
+
+if TYPE_CHECKING:
+    from .runtime.world import World
 
 _RANKED = [USER_ID, CANDIDATES, "scores", "ranked"]
 _OUTPUT = Output(b"scores", "ranking", (_RANKED, _RANKED[1:]))
@@ -47,11 +55,21 @@ def rank(
         # Encoding a table's rows takes longer than scoring them, and every rank would do it.
         devices = devices or 1
     arguments = source, requests, Path(out), adapter, options or RequestFormat(), blend
+    if check_devices(devices) is None and devices in (None, 1) and not _may_have_gpus():
+        # Joining a world would import torch, which takes longer than ranking a small file.
+        with limited_threads():
+            return rank_on_ranks(None, *arguments)
     return launch(f"{__name__}:rank_on_ranks", arguments, devices, TrainerSettings())
 
 
+def _may_have_gpus() -> bool:
+    """Only torch can tell for sure. Without a driver's device file it would find none."""
+    driver = any(Path("/dev", name).exists() for name in ("nvidiactl", "dxg", "kfd"))
+    return sys.platform != "linux" or driver or "SLURM_GPUS_ON_NODE" in os.environ
+
+
 def rank_on_ranks(
-    world: World,
+    world: World | None,
     source: ModelSource,
     requests: str | Path,
     out: Path,
@@ -59,26 +77,30 @@ def rank_on_ranks(
     options: RequestFormat,
     blend: Blend | None,
 ) -> Counter[str]:
-    """Score a share of every part of the file with the whole model. Rank 0 writes the parts, in order."""
+    """Score a share of every part of the file with the whole model. Rank 0 writes the parts, in order.
+
+    With no `world`, this process does it all on the CPU.
+    """
     file = RequestFile(requests, source.manifest().spec.schema, options)
-    ranker = source.load(TableRanker if file.as_rows else Ranker, world.device)
+    ranker = source.load(TableRanker if file.as_rows else Ranker, world.device if world else "cpu")
     file.open_for(ranker.featurizer, labelled=False)
     answer = _answerer(ranker, file, world, adapter, blend)
 
     def checked_tally() -> Counter[str]:
         # Every rank featurises all rows, but only its share of lists.
-        tally = ranker.tally if file.as_rows else sum(world.gather(ranker.tally), Counter[str]())
+        tally = ranker.tally if file.as_rows or not world else sum(world.gather(ranker.tally), Counter[str]())
         ranker.featurizer.require_known(tally, file.source.location)
         return tally
 
-    return _OUTPUT.write(out, answer(file.empty).schema, map(answer, file), checked_tally, world.rank)
+    return _OUTPUT.write(out, answer(file.empty).schema, map(answer, file), checked_tally, world.rank if world else 0)
 
 
 def _answerer(
-    ranker: Ranker | TableRanker, file: RequestFile, world: World, adapter: bool, blend: Blend | None
+    ranker: Ranker | TableRanker, file: RequestFile, world: World | None, adapter: bool, blend: Blend | None
 ) -> Answer:
     if isinstance(ranker, TableRanker):
         return lambda rows: pa.table(
             {name: rows[ours] for ours, name in file.ids.items()} | ranker.predict(rows, adapter, world, blend=blend)
         )
-    return in_shares(partial(ranker.rank_table, adapter=adapter, blend=blend), world)
+    answer = partial(ranker.rank_table, adapter=adapter, blend=blend)
+    return in_shares(answer, world) if world else answer

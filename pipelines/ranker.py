@@ -309,7 +309,7 @@ class Ranker(ExportedModel):
     def _ranking(self, request: Featurized, scores: np.ndarray, blend: Blend | None) -> Ranking[Any]:
         scores, candidates = self.blended(request.as_given(scores), blend).astype(np.float32), request.candidates
         best = (-scores).argsort(kind="stable") if len(scores) < _FEW else _best_first(scores[None])[0]
-        return Ranking([candidates[index] for index in best.tolist()], scores.tolist())
+        return Ranking(np.fromiter(candidates, object, len(best)).take(best).tolist(), scores.tolist())
 
     @cached_property
     def _ids(self) -> pa.Array:

@@ -38,6 +38,9 @@ from .open_requests import ALLOW, EXCLUDE, Describe, OpenRequests
 if TYPE_CHECKING:
     from .statistics import RequestStatistics
 
+_FEW = 2000
+"""So many candidates are searched for repeats before Numba would have started."""
+
 
 class Featurizer:
     """A featurizer turns Arrow tables into requests. `tally` counts what it has seen, and how much was unknown."""
@@ -393,7 +396,10 @@ class Featurizer:
 def _places(items: Jagged, ids: Cells, feature: Feature) -> tuple[np.ndarray, int]:
     """Number the distinct pairs of a request and an item, and count them. An entry with no id repeats none."""
     keys, request = items.values.astype(np.uint64), items.row_of_value.astype(np.uint64)
-    if len(unknown := np.flatnonzero(keys == UNKNOWN)) > 1:
+    unknown = np.flatnonzero(keys == UNKNOWN)
+    if len(keys) <= _FEW and len(np.unique(request << np.uint64(32) | keys)) == len(keys):
+        return np.arange(len(keys)), len(keys)
+    if len(unknown) > 1:
         own = id_keys(ids.take(unknown), feature)
         keys[unknown] = np.where(own == MISSING, ~unknown.astype(np.uint64), own)
     return numbered(combined(request, keys))

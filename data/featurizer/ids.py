@@ -1,5 +1,6 @@
 """Look item and user ids up, whether they come as Arrow or as Python values."""
 
+import struct
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -11,9 +12,10 @@ import pyarrow.compute as pc
 from ..errors import QuorankError
 from ..io.cells import Cells, as_text
 from ..vocabulary import UNKNOWN, Vocabulary
-from .remembered import Remembered
+from .remembered import Remembered, plain_texts
 
-_WORTH_DEDUPLICATING = 2000
+_WORTH_DEDUPLICATING, _WORTH_AN_ARRAY, _WORTH_ARROW = 2000, 100, 10
+_SMALL = 1 << 24
 
 
 def id_array(ids: Sequence[Any]) -> pa.Array:
@@ -48,16 +50,41 @@ class IdLookup:
 
     def __init__(self, vocabulary: Vocabulary, codes: bool) -> None:
         self._vocabulary, self._codes = vocabulary, codes
-        self._remembered: dict[str, Remembered] = {}
+        self._remembered = Remembered(self._of_values, np.int32)
+        self._by_integer = np.zeros(_SMALL, np.int32)
+        """One more than the index of each small integer that it has met. Only the pages in use take memory."""
 
     def __call__(self, ids: Cells | list[Any], column: str) -> np.ndarray:
         """Return the index of each id. `column` names them in an error."""
         if isinstance(ids, list):
-            if column not in self._remembered:
-                self._remembered[column] = Remembered(lambda values: self(id_array(values), column), np.int32)
-            return self._remembered[column](ids)
+            numbers = _small_integers(ids) if len(ids) >= _WORTH_AN_ARRAY else None
+            return self._remembered(ids, column) if numbers is None else self._of_integers(numbers, column)
         what = f"column {column!r}"
         if len(ids) < _WORTH_DEDUPLICATING or pa.types.is_nested(ids.type):
             return self._vocabulary.encode(as_text(ids, what, self._codes))
         distinct = pc.dictionary_encode(pa.chunked_array(ids).combine_chunks(), null_encoding="encode")
         return self._vocabulary.encode(as_text(distinct.dictionary, what, self._codes))[np.asarray(distinct.indices)]
+
+    def _of_values(self, ids: list[Any], column: str) -> np.ndarray:
+        if len(ids) < _WORTH_ARROW and (texts := plain_texts(ids)) is not None:
+            return np.array([UNKNOWN if text is None else self._vocabulary.index_of(text) for text in texts])
+        return self(id_array(ids), column)
+
+    def _of_integers(self, ids: np.ndarray, column: str) -> np.ndarray:
+        if not (found := self._by_integer.take(ids)).all():
+            new = ids[found == 0]
+            self._by_integer[new] = self(pa.array(new), column) + 1
+            found = self._by_integer.take(ids)
+        return found - 1
+
+
+def _small_integers(ids: list[Any]) -> np.ndarray | None:
+    """Return ids that are all small integers as an array, in which they are found sooner than in a dictionary."""
+    try:
+        numbers = np.frombuffer(struct.pack(f"{len(ids)}Q", *ids), np.uint64)
+    except struct.error:
+        return None
+    # True and False would pass for 1 and 0.
+    if numbers.max() >= _SMALL or any(type(ids[at]) is bool for at in (numbers < 2).nonzero()[0].tolist()):
+        return None
+    return numbers.view(np.int64)

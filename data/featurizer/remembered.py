@@ -16,6 +16,7 @@ _MOST_REMEMBERED = 500_000
 _PLAIN_TEXT = re.compile(r"(?!.*\.0)[!-~]([ -~]{0,62}[!-~])?")
 """Short text that `as_text` leaves as it is."""
 _NUMBERS = {int, float}
+_REMEMBERED = {int, str, bool}
 _FEW = 64
 
 
@@ -25,34 +26,28 @@ class Remembered:
     The reader must read each value apart from the others. Threads may share it.
     """
 
-    def __init__(self, read: Callable[[list[Any]], np.ndarray], dtype: type, most: int = 0) -> None:
+    def __init__(self, read: Callable[..., np.ndarray], dtype: type, most: int = 0) -> None:
         self._read, self._dtype, self._most = read, np.dtype(dtype), most or _MOST_REMEMBERED
-        # True and 1.0 equal 1 as keys, but are spelled otherwise.
-        self._of_ids: dict[Any, bytes] = {}
-        self._of_booleans: dict[Any, bytes] = {}
+        # True equals 1 as a key, but is spelled otherwise.
+        self._known: dict[bool, dict[Any, bytes]] = {False: {}, True: {}}
 
-    def __call__(self, values: Sequence[Any]) -> np.ndarray:
-        """Return what the reader would, in an array that cannot be written to."""
+    def __call__(self, values: Sequence[Any], *more: Any) -> np.ndarray:
+        """Return what the reader would for the values and any `more` arguments. It cannot be written to."""
         types = set(map(type, values))
         types.discard(NoneType)
-        if len(types) > 1 or not types <= {int, str, bool}:
-            return self._read(list(values)).astype(self._dtype)
-        known = self._of_booleans if bool in types else self._of_ids
+        if len(types) > 1 or not types <= _REMEMBERED:
+            return self._read(list(values), *more).astype(self._dtype)
+        known = self._known[bool in types]
         try:
             return np.frombuffer(b"".join(map(known.__getitem__, values)), self._dtype)
         except KeyError:
-            return self._with_new(values, known)
-
-    def _with_new(self, values: Sequence[Any], known: dict[Any, bytes]) -> np.ndarray:
-        # Another thread may empty `known` meanwhile.
-        found = {value: known.get(value, b"") for value in values}
-        new = [value for value, result in found.items() if not result]
-        results = self._read(new).astype(self._dtype).view(f"V{self._dtype.itemsize}").tolist() if new else []
-        found.update(zip(new, results, strict=True))
-        if len(known) > self._most:
-            known.clear()
-        known.update(found)
-        return np.frombuffer(b"".join(map(found.__getitem__, values)), self._dtype)
+            if len(known) > self._most:
+                # Other threads may still be reading the old one.
+                known = self._known[bool in types] = {}
+        if new := list(set(values).difference(known)):
+            results, size = self._read(new, *more).astype(self._dtype).tobytes(), self._dtype.itemsize
+            known.update({value: results[size * n : size * (n + 1)] for n, value in enumerate(new)})
+        return np.frombuffer(b"".join(map(known.__getitem__, values)), self._dtype)
 
 
 def cells_of(values: Sequence[Any], name: str) -> pa.Array:
@@ -74,11 +69,17 @@ def plain_numbers(values: Sequence[Any]) -> np.ndarray | None:
         return None
 
 
-def plain_keys(values: Sequence[Any], exact: bool) -> np.ndarray | None:
-    """Hash a few values as `keys_of` does, or return None unless they are integers, or text that needs no mending."""
-    given = [value for value in values if value is not None]
+def plain_texts(values: Sequence[Any]) -> list[str | None] | None:
+    """Spell a few values as `as_text` does, or return None unless they are integers, or text that needs no mending."""
+    given = [value for value in values if value is not None] if len(values) <= _FEW else [None]
     integers = all(type(value) is int and abs(value) < 1 << 63 for value in given)
-    if len(given) > _FEW or not (integers or all(type(v) is str and _PLAIN_TEXT.fullmatch(v) for v in given)):
+    if integers or all(type(value) is str and _PLAIN_TEXT.fullmatch(value) for value in given):
+        return [None if value is None else str(value) for value in values]
+    return None
+
+
+def plain_keys(values: Sequence[Any], exact: bool) -> np.ndarray | None:
+    """Hash such values as `keys_of` does."""
+    if (texts := plain_texts(values)) is None:
         return None
-    keys = {value: text_key(str(value) if exact else str(value).lower()) for value in given}
-    return np.array([keys.get(value, MISSING) for value in values], np.uint64)
+    return np.array([MISSING if own is None else text_key(own if exact else own.lower()) for own in texts], np.uint64)

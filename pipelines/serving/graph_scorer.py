@@ -36,8 +36,6 @@ class _Session:
     def __init__(self, graph: Graph, stored: StoredModel) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 3
-        # A plan is made for each new shape, and nearly every request has one.
-        options.enable_mem_pattern = False
         self._constants = [onnxruntime.OrtValue.ortvalue_from_numpy(stored.array(name)) for name in graph.constants]
         options.add_external_initializers(graph.constants, self._constants)
         self._session = onnxruntime.InferenceSession(graph.onnx, options, ["CPUExecutionProvider"])

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from safetensors.numpy import load_file
 
 from ...data.assignment import RowMap, read_assignment, with_fallbacks
 from ...data.catalogue import Catalogue
@@ -40,6 +39,9 @@ class StoredModel(NamedTuple):
 
 def read_weights(path: Path) -> Weights:
     """Read one member's weights into memory. Mapped, as they are by default, they would change with the file."""
+    # Training reads row maps from here, and must run without safetensors.
+    from safetensors.numpy import load_file
+
     return {migrate_weight_name(name): own for name, own in load_file(path, backend="pread").items()}
 
 

@@ -6,6 +6,7 @@ from dataclasses import fields
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from helpers import prepared
 from table_helpers import table_of
@@ -14,9 +15,11 @@ from quorank.data.errors import QuorankError
 from quorank.data.featurizer.event_log import EventLog
 from quorank.data.featurizer.featurizer import Featurizer
 from quorank.data.featurizer.few_rows import FewRows, as_cells
+from quorank.data.featurizer.ids import IdLookup, id_array
 from quorank.data.featurizer.one_request import OneRequest
 from quorank.data.io import times
 from quorank.data.jagged import Jagged
+from quorank.data.vocabulary import Vocabulary
 
 START = dt.datetime(2024, 1, 13)
 WORDS = ["a", "A", "b", " a", "a ", "7", "7.0", "07", "", "-", "n/a", "é", "e\u0301", "ａ", "a.0b", "true", "x y", None]  # noqa: RUF001
@@ -79,7 +82,7 @@ def test_one_request_is_featurised_as_a_row_of_a_table(tmp_path, logged, dates, 
     options = {"context": ("device", "hour"), "missing": missing, "split": "none"}
     if logged:
         shown = rows(90) | {"price": list(range(90)), "badge": ["a", "1", "7"] * 30, "tags": ["a|b", "b"] * 45}
-        pa.parquet.write_table(pa.table(shown | {"click": [0, 1] * 45}), tmp_path / "shown.parquet")
+        pq.write_table(pa.table(shown | {"click": [0, 1] * 45}), tmp_path / "shown.parquet")
         options |= {"requests": tmp_path / "shown.parquet", "label": "click", "event_features": ("device",)}
         options["candidate_features"] = "price:numeric", "badge", "tags:multi"
     data = prepared(tmp_path, rows(120), **options)
@@ -108,6 +111,14 @@ def test_one_request_is_featurised_as_a_row_of_a_table(tmp_path, logged, dates, 
     assert quick > 80
     with pytest.raises(QuorankError, match="units" if logged else "no column 'history'"):
         one(request | ({"timestamp": 5 if dates else START} if logged else {"history": None}))
+
+
+def test_python_ids_get_the_indices_of_arrows_however_many_they_are():
+    rng, texts = random.Random(0), [*map(str, range(0, 300, 2)), "-4", str(2**40), "a", "é", "x y", "true"]
+    lookup = IdLookup(Vocabulary.empty().extended(pa.array(texts, pa.large_string())), codes=False)
+    for count in (1, 3, 30, 150) * 20:
+        ids = drawn(rng, [range(300), [*range(9), -4, 2**40], WORDS, INTEGERS, [True, False], [0, 1, 2, True]], count)
+        assert lookup(ids, "it").tolist() == lookup(id_array(ids), "it").tolist()
 
 
 FEATURES = """

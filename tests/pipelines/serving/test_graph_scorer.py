@@ -6,6 +6,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from quorank.pipelines.ranker import Ranker
@@ -22,6 +24,17 @@ def test_the_first_score_needs_neither_torch_nor_numba_nor_duckdb(model):
     )
     done = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True, check=True)
     assert done.stdout.splitlines() == [str(Ranker.load(model).rank([1, 2], [3, "new", "newer"], 7).scores), "set()"]
+
+
+def test_a_small_file_is_ranked_without_torch_or_numba(model, tmp_path):
+    pq.write_table(pa.table({"history": [[1, 2]], "candidates": [[3, 4]]}), tmp_path / "in.parquet")
+    code = (
+        "import sys; from quorank.pipelines import rank; rank._may_have_gpus = lambda: False;"
+        f"rank.rank({str(model)!r}, 'in.parquet', 'out.parquet'); assert not {{'torch', 'numba'}} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-P", "-c", code], cwd=tmp_path, check=True)
+    expected = Ranker.load(model).rank([1, 2], [3, 4]).scores
+    assert pq.read_table(tmp_path / "out.parquet")["scores"].to_pylist() == [pytest.approx(expected, abs=1e-6)]
 
 
 def test_the_graphs_hold_no_weights_and_read_the_tables_in_place(model):
