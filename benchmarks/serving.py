@@ -35,7 +35,6 @@ TRIVAGO = (
     " --context device,platform --candidate-features position,price"
 )
 ROUNDS, SECONDS, MANY, REPEATS = 3, 2.0, 32, 10
-CORES = os.sched_getaffinity(0)
 WRAPPER = """
 import socket, sys, uvicorn
 from fastapi import FastAPI
@@ -70,12 +69,9 @@ def exported(work: Path, name: str, source: str) -> Path:
 
 @contextmanager
 def running(command: Sequence[str | Path], env: dict[str, str] | None = None) -> Iterator[int]:
-    """Start a server on the last core, and yield its port."""
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, text=True, env=os.environ | ONE_THREAD | (env or {})
-    ) as server:
+    """Start a server, and yield its port."""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | (env or {})) as server:
         try:
-            os.sched_setaffinity(server.pid, {max(CORES)})
             yield int(server.stdout.readline().rpartition(":")[2])
         finally:
             server.terminate()
@@ -123,7 +119,7 @@ def against_wrappers(source: Path, model: Path, earlier: str | None) -> str:
     servers |= {f"plain wrapper, `{kind}`": running(command) for kind, command in plain.items()}
     if earlier:
         servers["plain wrapper, `def`, of the `Ranker` that ran on torch"] = running(
-            plain["def"], {"PYTHONPATH": earlier}
+            plain["def"], ONE_THREAD | {"PYTHONPATH": earlier}
         )
     with ExitStack() as stack:
         ports = {name: stack.enter_context(server) for name, server in servers.items()}
@@ -174,7 +170,6 @@ def main() -> None:
     arguments = parser.parse_args()
     work, movies, hotels = arguments.work, arguments.data / "logs/movielens-1m", arguments.data / "impressions/trivago"
     work.mkdir(parents=True, exist_ok=True)
-    os.sched_setaffinity(0, {min(CORES)})
     tables = {}
     if arguments.only != "logged":
         source = f"{movies}/log.parquet --items {movies}/items.parquet --ties file"

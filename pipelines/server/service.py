@@ -24,8 +24,8 @@ from .metrics import Metrics
 from .served_model import POST_EVENTS, ServedModel
 from .settings import MAX_LISTED, ServerSettings
 
-_BRIEF = 2048
-"""The event loop itself scores up to so many candidates at once. Larger requests go to a thread."""
+_BRIEF, _LONG = 512, 2048
+"""The candidates of a batch. The event loop may score a brief one itself, but never a larger request."""
 _LEAST_SIZE = 32
 _WATCH_SECONDS = 1.0
 _log = logging.getLogger("quorank.serve")
@@ -50,9 +50,12 @@ class Service:
         self.refused: str | None = None
         """Why the export that is now at the model's path is not served."""
         self.metrics = Metrics(lambda: (self.model.version, self.model.ranker.tally))
-        self._scoring, self._storing = ThreadPoolExecutor(thread_limit()), ThreadPoolExecutor(1)
-        self._brief, self._long = Batcher(self._rank, _BRIEF, None), Batcher(self._rank, MAX_LISTED, self._scoring)
-        self._recommending = Batcher(self._recommend, _BRIEF, self._scoring)
+        cores = thread_limit()
+        # A model runs without Python's lock, so a further core can score while the event loop reads and answers.
+        self._scoring, self._storing = ThreadPoolExecutor(3 * cores), ThreadPoolExecutor(1)
+        self._brief = Batcher(self._rank, _BRIEF, self._scoring, cores - 1, brief=True)
+        self._long = Batcher(self._rank, _LONG, self._scoring, cores)
+        self._recommending = Batcher(self._recommend, _LONG, self._scoring)
         self._posting = Batcher(self._store, MAX_LISTED, self._storing)
         self._swapping, self._adding = asyncio.Lock(), threading.Lock()
         self._retired = False

@@ -5,6 +5,7 @@ import itertools
 import shutil
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -91,7 +92,8 @@ def test_requests_that_wait_together_get_their_own_scores_and_errors(url, model,
     assert metrics["quorank_scored_total", "unknown candidates"] >= 12
 
 
-def test_a_batcher_joins_what_waits_within_its_room_and_a_failure_stays_with_its_item():
+@pytest.mark.parametrize("brief", [False, True])
+def test_a_batcher_joins_what_waits_within_its_room_and_a_failure_stays_with_its_item(brief):
     calls = []
 
     def work(items):
@@ -99,13 +101,31 @@ def test_a_batcher_joins_what_waits_within_its_room_and_a_failure_stays_with_its
         return [1 / item for item in items]
 
     async def scenario():
-        batcher = Batcher(work, 30, None)
+        batcher = Batcher(work, 30, threads, brief=brief)
         jobs = [(1, 10, "a"), (2, 10, "b"), (0, 10, "a"), (4, 20, "a"), (5, 10, "a"), (8, 10, "a")]
         return await asyncio.gather(*(batcher(*job) for job in jobs), return_exceptions=True)
 
-    results = asyncio.run(scenario())
+    with ThreadPoolExecutor(2) as threads:
+        results = asyncio.run(scenario())
     assert isinstance(results.pop(2), ZeroDivisionError) and results == [1, 0.5, 0.25, 0.2, 0.125]
     assert calls == [[1, 0, 5], [1], [0], [5], [2], [4], [8]]
+
+
+def test_brief_batches_go_to_the_free_threads_and_the_rest_are_done_in_the_loop():
+    in_the_loop = threading.Event()
+
+    def work(items):
+        if threading.current_thread() is threading.main_thread():
+            in_the_loop.set()
+        assert in_the_loop.wait(10)
+        return [threading.current_thread() is threading.main_thread()] * len(items)
+
+    async def scenario():
+        batcher = Batcher(work, 4, threads, at_once=2, brief=True)
+        return await asyncio.gather(*(batcher(item, 1) for item in range(12)))
+
+    with ThreadPoolExecutor(2) as threads:
+        assert asyncio.run(scenario()) == [False] * 8 + [True] * 4
 
 
 def test_recommendations_are_the_rankers(url, model):
