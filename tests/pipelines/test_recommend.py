@@ -46,6 +46,8 @@ def with_adapter(ranker):
     model.add_adapter(AdapterShape(dim=8, form="rivals" if model.spec.schema.statistics else "paper"))
     for weight in model.eval().requires_grad_(False).adapter.parameters():
         weight.normal_(0, 0.2)
+    # The exported graphs lack it.
+    ranker.ranking_scorer = ranker.scorer
     return ranker
 
 

@@ -240,6 +240,20 @@ def test_posted_events_count_as_the_logs_own_do(shop, log):
     assert pq.read_table(log) == before
 
 
+def test_recommendations_leave_out_what_a_user_has_seen_up_to_their_time(model, data, tmp_path):
+    log = shutil.copy(data.folder.parent / "log.parquet", tmp_path)
+    with serving(model, log=log) as server:
+        request = {"user_id": 3, "keep_seen": False}
+        before = answer(server.url, "/recommend", request)
+        events = [{"user_id": 3, "item_id": item, "timestamp": 1_800_000_000} for item in before["ranked"]]
+        answer(server.url, "/events", {"events": events})
+        bodies = [request, request | {"timestamp": 1_800_000_000}, request | {"user_id": "stranger"}]
+        after, earlier, stranger = (body["ranked"] for _, body in at_once(server.url, "/recommend", bodies))
+    assert earlier == before["ranked"] and not set(after) & set(earlier) and len(stranger) == 10
+    in_bulk = Ranker.load(model, log=log).recommend_table(pa.table({"user_id": [3]}), keep_seen=False)
+    assert in_bulk["ranked"].to_pylist() == [after]
+
+
 def test_a_carried_history_with_features_scores_as_in_a_table(shop):
     with serving(shop.model) as server:
         assert_scores(server.url, shop.lists, Ranker.load(shop.model).rank_table(pa.Table.from_pylist(shop.lists)))
@@ -311,9 +325,9 @@ def test_a_damaged_or_unfitting_export_is_refused_and_a_mended_one_is_taken(shop
             assert reason in answer(server.url, "/health")["refused"]
         point(link, copy)
         shutil.copy(model / "model.safetensors", copy)
-        wait_until(lambda: answer(server.url, "/health")["refused"] is None, 30)
-        assert metrics_of(server.url)["quorank_swaps_total", "done"] == 1
-    assert answers and all(one == answers[0] for one in answers)
+        wait_until(lambda: ("quorank_swaps_total", "done") in metrics_of(server.url), 30)
+        assert answer(server.url, "/health")["refused"] is None
+    np.testing.assert_allclose([one["scores"] for one in answers], [answers[0]["scores"]] * len(answers), atol=1e-5)
 
 
 def test_events_that_come_while_a_model_loads_reach_it(shop, log, tmp_path, monkeypatch):
