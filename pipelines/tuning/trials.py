@@ -31,7 +31,8 @@ def train_quietly(data: Path, run: Path, values: Mapping[str, Any], watch: Watch
     """Train on one device, with the progress written to `train.log` beside the run."""
     run.parent.mkdir(parents=True, exist_ok=True)
     with (run.parent / "train.log").open("a") as log, redirect_stderr(log):
-        return train(data, run, settings_from(values), devices=1, watch=watch, **origin)
+        # Every trial has other graphs, and few train for long enough to repay compiling them.
+        return train(data, run, settings_from({"trainer.compile": False, **values}), devices=1, watch=watch, **origin)
 
 
 def _validations(run: Path, progress: Progress, stage: Stage) -> int:
