@@ -40,6 +40,7 @@ PAGES = [
             "cluster",
         )
     ),
+    "docs/gpu.md",
     "docs/files.md",
     "docs/ranking.md",
     "docs/recommend.md",

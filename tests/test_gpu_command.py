@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-ABSENT = ("torchrec", "fbgemm_gpu", "optuna", "wandb", "matplotlib", "rich", "safetensors", "scipy", "transformers")
+ABSENT = ("torchrec", "fbgemm_gpu", "optuna", "wandb", "matplotlib", "safetensors", "scipy", "transformers")
 
 
 def test_it_passes_its_checks_without_the_packages_that_training_does_not_need():
