@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from ..data.dataset import Dataset
 from ..data.errors import QuorankError
@@ -53,6 +54,8 @@ def compare(
         raise QuorankError("give prepared data with --data, or else a file with --requests")
     if data is not None and (options.log or options.group or by):
         raise QuorankError("--log, --group and --by go with --requests; leave them out for --data")
+    if device != "cpu" and not torch.cuda.is_available():
+        raise QuorankError(f"--device is {device}, but torch sees no GPU; leave it out")
     conditions = [Condition.parse(text) for text in ([require] if isinstance(require, str) else require)]
     dataset = None if data is None else _with_split(Dataset(Path(data)), split)
     schemas = {str(path): spec_of(path).schema for path in reversed(paths)}

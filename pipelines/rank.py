@@ -16,6 +16,7 @@ from ..data.featurizer.request_file import RequestFile
 from ..data.io.cells import CANDIDATES
 from ..data.settings import RequestFormat
 from ..data.threads import limited_threads
+from .explainer import Explainer, require_explained
 from .model_source import ModelSource
 from .output import Answer, Output, in_shares
 from .ranker import Ranker
@@ -43,18 +44,21 @@ def rank(
     *,
     items: str | Path | None = None,
     text_model: str | None = None,
+    explain: int | None = None,
 ) -> Counter[str]:
     """Write a row for each row of `requests` to the Parquet file `out`. Return counts of them and of fallbacks.
 
     With a `blend`, the score is the weighted sum of the labels' predictions. `allow_code`, `items` and `text_model`
-    are those of `Ranker.load`.
+    are those of `Ranker.load`. With `explain`, each score gets so many of the causes that an `Explainer` finds.
     """
+    if explain is not None:
+        require_explained(explain)
     _OUTPUT.require_replaceable(Path(out))
     source = ModelSource(Path(model), items, text_model, allow_code)
     if not source.manifest().spec.schema.has_history and check_devices(devices) is None:
         # Encoding a table's rows takes longer than scoring them, and every rank would do it.
         devices = devices or 1
-    arguments = source, requests, Path(out), adapter, options or RequestFormat(), blend
+    arguments = source, requests, Path(out), adapter, options or RequestFormat(), blend, explain
     if check_devices(devices) is None and devices in (None, 1) and not _may_have_gpus():
         # Joining a world would import torch, which takes longer than ranking a small file.
         with limited_threads():
@@ -76,6 +80,7 @@ def rank_on_ranks(
     adapter: bool,
     options: RequestFormat,
     blend: Blend | None,
+    explain: int | None = None,
 ) -> Counter[str]:
     """Score a share of every part of the file with the whole model. Rank 0 writes the parts, in order.
 
@@ -85,6 +90,8 @@ def rank_on_ranks(
     ranker = source.load(TableRanker if file.as_rows else Ranker, world.device if world else "cpu")
     file.open_for(ranker.featurizer, labelled=False)
     answer = _answerer(ranker, file, world, adapter, blend)
+    if explain:
+        answer = _explaining(answer, ranker, world, explain, adapter, blend)
 
     def checked_tally() -> Counter[str]:
         # Every rank featurises all rows, but only its share of lists.
@@ -104,3 +111,19 @@ def _answerer(
         )
     answer = partial(ranker.rank_table, adapter=adapter, blend=blend)
     return in_shares(answer, world) if world else answer
+
+
+def _explaining(
+    answer: Answer, ranker: Ranker | TableRanker, world: World | None, top: int, adapter: bool, blend: Blend | None
+) -> Answer:
+    explainer = Explainer(ranker)
+
+    def explained(rows: pa.Table) -> pa.Table:
+        table, tally = answer(rows), ranker.tally.copy()
+        causes = explainer.explain(rows, top, adapter, world, blend=blend)
+        # Explaining has read the rows again, which must not count twice.
+        ranker.tally.clear()
+        ranker.tally.update(tally)
+        return pa.table([*table.columns, *causes.columns], [*table.column_names, *causes.column_names])
+
+    return explained

@@ -43,6 +43,7 @@ PAGES = [
     "docs/gpu.md",
     "docs/files.md",
     "docs/ranking.md",
+    "docs/explain.md",
     "docs/recommend.md",
     "docs/storage.md",
     "docs/new-items.md",

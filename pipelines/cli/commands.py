@@ -190,6 +190,7 @@ def rank(command: Namespace) -> None:
         command.devices,
         options,
         command.blend,
+        explain=(5 if command.explain else None) if command.explain_top is None else command.explain_top,
         **_loading(command),
     )
     unit = "rows" if "rows" in tally else "requests"

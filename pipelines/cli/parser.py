@@ -209,6 +209,8 @@ def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argum
         metavar="LABEL:WEIGHT,...",
         help="Score by this weighted sum of the labels' predictions. By default the first label decides.",
     )
+    rank.add_argument("--explain", action="store_true", help="Add what moved each score most.")
+    rank.add_argument("--explain-top", type=int, metavar="K", help="So many of each. It implies --explain. [5]")
     _add_options(rank, RequestFormat)
 
     text = "Find the best items of the whole catalogue for each request."

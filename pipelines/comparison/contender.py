@@ -6,13 +6,14 @@ from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 
+import torch
+
 from ...data.dataset import Dataset
 from ...data.drafts import scratch_folder
 from ...data.errors import QuorankError
 from ...data.schema import Objective, Schema
 from ...modules.spec import ModelSpec
 from ..runs.run import STUDY_FILE, Run, RunManifest
-from ..serving.export import export
 from ..serving.exported_model import ExportedModel
 from ..serving.manifest import ExportManifest
 from ..serving.scorer import requests_per_batch
@@ -56,6 +57,8 @@ class Contender:
     def __init__(self, path: Path, device: str, allow_code: bool) -> None:
         self.path = path
         if is_run(path):
+            from ..serving.export import export  # Its imports take a second.
+
             with scratch_folder(Path(tempfile.gettempdir())) as scratch:
                 # As for `evaluate`, a run's own encoder is trusted.
                 self._load(export(path, scratch / "model"), device, allow_code=True)
@@ -63,25 +66,24 @@ class Contender:
             self._load(path, device, allow_code)
 
     def _load(self, folder: Path, device: str, allow_code: bool) -> None:
-        model = ExportedModel.load(folder, device, allow_code=allow_code)
-        self.manifest, self.spec, self.scorer = model.manifest, model.manifest.spec, model.scorer
-        self.catalogue = model.scorer.collator.catalogue
+        self.export = model = ExportedModel.load(folder, device, allow_code=allow_code)
+        self.manifest, self.spec, self.catalogue = model.manifest, model.manifest.spec, model.catalogue
         self.bytes = sum((folder / name).stat().st_size for name in self.manifest.files)
 
     def batch_size(self, candidates: int) -> int:
         """Say how many requests of so many candidates it scores at once."""
-        return requests_per_batch(self.spec, self.scorer.device, candidates)
+        return requests_per_batch(self.spec, torch.device(self.export.device), candidates)
 
-    @property
-    def fingerprint(self) -> str | None:
-        """Return the fingerprint of its training data, which an older export does not record."""
-        return self.manifest.trained_on.fingerprint if self.manifest.trained_on else None
+    def came_before(self, data: Dataset) -> bool:
+        """Tell whether it is known to have trained on this data, or on data that this was appended to."""
+        trained_on, lineage = self.manifest.trained_on, (data.manifest.fingerprint, *data.manifest.ancestors)
+        return trained_on is not None and trained_on.fingerprint in lineage
 
     @cached_property
     def training_data(self) -> Dataset | None:
         """Open the data that it was trained on, if that is still where it was."""
         with suppress(QuorankError, OSError):
-            if self.manifest.trained_on:
-                data = Dataset(self.manifest.trained_on.data)
-                return data if data.manifest.fingerprint == self.fingerprint else None
+            if trained_on := self.manifest.trained_on:
+                data = Dataset(trained_on.data)
+                return data if data.manifest.fingerprint == trained_on.fingerprint else None
         return None

@@ -9,6 +9,7 @@ import numpy as np
 from ...data.errors import QuorankError
 from ...data.jagged import Jagged
 from ...data.requests import FURTHER_LABELS, PADDING, WEIGHT, Requests, Values, take_values
+from ...data.schema import PACKED
 from ..evaluation.baselines import slices_of
 from ..evaluation.catalogue import metrics_of, model_system, offered_by, positives_of
 from ..evaluation.sample import Sample
@@ -46,17 +47,17 @@ class Scored(NamedTuple):
 
 def score(model: Contender, source: RequestSource, left_out: np.ndarray, keep_seen: bool | None) -> Scored:
     """Score all requests but those whose keys are `left_out`. Unless `keep_seen` is None, also recommend for them."""
-    system = None if keep_seen is None else model_system(model.scorer, model.manifest.adapter_reorders)
+    system = None if keep_seen is None else model_system(model.export.scorer, model.manifest.adapter_reorders)
     keys, labels, targets, scores, slices, lists, seen = [], [], [], [], [], [], 0
     sample = Sample(_TIMED_REQUESTS, model.spec.max_history)
     for requests, own in source.batches(model):
-        mask, values = requests.candidates != PADDING, requests.features.get("candidate", {})
+        part, values = unpadded(requests), requests.features.get("candidate", {})
         keys.append(own)
-        labels.append(Jagged.from_padded(requests.labels, mask))
+        labels.append(Jagged(part.labels, part.candidates.offsets))
         targets.append({key: values[key] for key in (FURTHER_LABELS, WEIGHT) if key in values})
-        scores.append(model.scorer.score(requests, True))
-        slices.append(slices_of(model.spec.schema, model.catalogue, requests))
-        sample.add(unpadded(requests), own)
+        scores.append(model.export.ranking_scorer.score_all(part, True))
+        slices.append(_slices(model, requests))
+        sample.add(part, own)
         if system and seen < source.on_catalogue:
             items, judged = offered_by(system, requests, bool(keep_seen)), (positives_of(requests) > 0) & ~left_out[own]
             lists.append(Lists(own[judged], items[judged, :TOP], metrics_of(items, requests)[judged]))
@@ -79,6 +80,19 @@ def score(model: Contender, source: RequestSource, left_out: np.ndarray, keep_se
     )
 
 
+def _slices(model: Contender, requests: Requests) -> dict[str, np.ndarray]:
+    """A table's request is new if one of its rows has a category that the model has not met."""
+    schema = model.spec.schema
+    if schema.has_history:
+        return slices_of(schema, model.catalogue, requests)
+    columns = [n for n, f in enumerate(schema.features) if f.kind == "categorical" and not f.derived]
+    if not columns:
+        return {}
+    unknown = requests.features["candidate"][PACKED][:, columns] == [schema.features[n].first for n in columns]
+    owners = np.nonzero(requests.candidates != PADDING)[0]
+    return {"categories": np.where(np.bincount(owners, unknown.any(1)) > 0, "new", "known")}
+
+
 def _joined(parts: Sequence[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
     return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
 
@@ -97,7 +111,7 @@ def costs(models: Sequence[Contender], samples: Sequence[Requests]) -> list[Cost
         for side in sorted(range(len(models)), reverse=number % 2 == 1):
             request = subset(samples[side], np.array([number % len(samples[side])]))
             start = time.perf_counter()
-            models[side].scorer.score(request, True)
+            models[side].export.ranking_scorer.score(request, True)
             seconds[side].append(time.perf_counter() - start)
         if number >= _LEAST_TIMED and time.perf_counter() > end:
             break

@@ -86,7 +86,7 @@ class LogSplit(RequestSource):
     def trained_on(self, model: Contender) -> np.ndarray | str:
         data, first = self._data, self._rows.first
         # Appending never holds out what the earlier data trained on.
-        if model.fingerprint in (data.manifest.fingerprint, *data.manifest.ancestors):
+        if model.came_before(data):
             return np.zeros(len(first), bool)
         if (trained := model.training_data) is None:
             return _no_data(model)
@@ -120,12 +120,13 @@ class TableSplit(RequestSource):
 
     def batches(self, model: Contender) -> Batches:
         schema, store, rows = model.spec.schema, self._store, self.keys
-        encoder = PackedEncoder(schema, model.catalogue, Counter())
+        read = np.sort(rows)
         if schema.temporal:
             # A row's statistics count earlier rows that are not held out, and that the model may not carry.
-            values = take_values(encoder.encode(cache(self._column)), rows)
-        else:
-            values = encoder.encode(cache(lambda name: self._column(name).take(rows)))
+            times, window = self._column(str(schema.time)), max(own.window or 0 for own in schema.temporal)
+            read = np.flatnonzero(times >= times[rows].min() - window)
+        encoder = PackedEncoder(schema, model.catalogue, Counter())
+        values = take_values(encoder.encode(cache(lambda name: self._column(name).take(read))), read.searchsorted(rows))
         further = [store.read(f"label{number}")[rows] for number in range(1, len(self._data.schema.objectives))]
         values |= target_values(further, store.read(WEIGHT)[rows] if self._data.schema.weight else None, None)
         _, firsts, sizes = np.unique(self._request[rows], return_index=True, return_counts=True)
@@ -133,7 +134,7 @@ class TableSplit(RequestSource):
 
     def trained_on(self, model: Contender) -> np.ndarray | str:
         marked = np.zeros(len(self._request), bool)
-        if model.fingerprint == self._data.manifest.fingerprint:
+        if model.came_before(self._data):
             return marked
         if (trained := model.training_data) is None:
             return _no_data(model)
@@ -196,5 +197,8 @@ class LabelledFile(RequestSource):
         if not (source.has(user) and source.has(time)):
             return f"that takes the columns {user!r} and {time!r}"
         table = source.read([user, time])
-        times = np.asarray(read_request_times(table[time], time, schema.log, of_requests=True), np.float64)
+        try:
+            times = np.asarray(read_request_times(table[time], time, schema.log, of_requests=True), np.float64)
+        except QuorankError as error:  # A model that does not read times can still be judged.
+            return str(error)
         return times <= UserRows.read(trained, TRAIN).last[featurizer.encoder.users(table[user], user)]

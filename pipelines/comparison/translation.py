@@ -45,7 +45,7 @@ class Translation:
 
     def _map(self, name: str) -> np.ndarray:
         data, model = self._data, self._model
-        if model.fingerprint not in (data.manifest.fingerprint, *data.manifest.ancestors):
+        if not model.came_before(data):
             return index_map(data.catalogue, model.catalogue, name)
         indices = np.arange(data.schema.feature(name).size, dtype=np.int32)
         indices[self._schema.feature(name).size :] = UNKNOWN

@@ -43,7 +43,7 @@ class Cause:
         values = dict(requests.features[self.scope])
         for key, columns in self.columns.items():
             values[key] = values[key].copy()
-            values[key][:, columns] = donors[key][np.ix_(rows, columns)]
+            values[key][:, columns] = donors[key][rows[:, None], columns]
         for feature in self.features:
             if feature.key not in self.columns:
                 values[feature.key] = donors[feature.key].take(rows)

@@ -203,12 +203,18 @@ def test_logged_requests_are_judged_alike_from_data_and_from_files(tmp_path):
 
 def test_tables_with_their_own_buckets_are_paired_by_row(tmp_path, days):
     rows = pa.table(without(mixed(3000), "amount", "request", "row_id") | {"timestamp": np.arange(3000)})
-    first = table_of(tmp_path / "1", rows[:1000])
+    rows = rows.set_column(1, "shop", [[*rows["shop"].to_pylist()[:-30], *["Just opened"] * 30]])
+    (tmp_path / "list.yaml").write_text("features:\n- {statistic: count, by: shop, window: 50, buckets: 8}\n")
+    first = table_of(tmp_path / "1", rows[:1000], features=tmp_path / "list.yaml")
     second = table_of(tmp_path / "2", rows[1000:], append=first.folder)
     old, new = (exported(data, data.folder.parent, settings_from(TABLE)) for data in (first, second))
     result = compare(old, new, second.folder)
     tests = rows[-result.requests :]
-    labels, (before, now) = np.asarray(tests["label"]), (TableRanker.load(model).score(tests) for model in (old, new))
+    labels, (before, now) = (
+        np.asarray(tests["label"]),
+        (TableRanker.load(m).score(rows)[-len(tests) :] for m in (old, new)),
+    )
+    assert result.slices["categories"]["new"].requests == 30
 
     def auc(scores, chosen):
         own, positive = scores[chosen], labels[chosen] > 0
