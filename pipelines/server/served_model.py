@@ -14,6 +14,7 @@ from ...data.featurizer.event_log import EventLog
 from ...data.featurizer.histories import HISTORY, USER_ID
 from ...data.featurizer.posted_events import PostedEvents
 from ...data.io.cells import CANDIDATES
+from ...data.requests import Values
 from ...data.schema import USER
 from ...data.settings import RequestFormat
 from ..model_source import ModelSource
@@ -150,12 +151,12 @@ class ServedModel:
         events = [self._event.without_strangers(event, f"{EVENTS}[{n}].") for n, event in enumerate(body[EVENTS])]
         return self.posted.table(events)
 
-    def encoded(self, table: pa.Table) -> Any:
+    def encoded(self, table: pa.Table) -> Values:
         """Encode events for `add`, or refuse them."""
         assert self._featurizer.logged is not None
         return self._featurizer.logged.encoded(self.posted.log(table))
 
-    def add(self, encoded: Any) -> int:
+    def add(self, encoded: Values) -> int:
         """Let later requests see events. Count those that pass the log's filter and are no copies."""
         assert self._featurizer.logged is not None
         return self._featurizer.logged.add(encoded)
