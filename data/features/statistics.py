@@ -29,10 +29,8 @@ from .families import (
     timelines_of_user,
     to_ranks,
 )
-from .subjects import Subjects, amounts_of, context_indices
+from .subjects import Subjects
 from .timeline import LAST, State, Timeline, Totals
-
-__all__ = ["HistoryStatistics", "Subjects", "Timelines", "amounts_of", "context_indices", "event_keys"]
 
 Timelines = Mapping[Family, Timeline]
 

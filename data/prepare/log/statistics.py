@@ -10,7 +10,8 @@ from ...catalogue import Catalogue
 from ...dataset import TRAIN
 from ...features.buckets import fit_edges
 from ...features.columns import id_keys
-from ...features.statistics import HistoryStatistics, Subjects, Timelines, amounts_of, context_indices, event_keys
+from ...features.statistics import HistoryStatistics, Timelines, event_keys
+from ...features.subjects import Subjects, amounts_of, context_indices
 from ...features.timeline import usual_times
 from ...io.cells import NO, YES
 from ...requests import STATISTICS, Values, take_values
