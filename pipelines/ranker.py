@@ -28,6 +28,7 @@ from ..data.settings import TextFormat
 from ..data.tally import add_to
 from ..data.vocabulary import UNKNOWN
 from .serving.exported_model import Blend, ExportedModel
+from .serving.graph_scorer import GraphScorer
 from .serving.manifest import ATTRIBUTES, INDEX
 from .serving.onnx_inputs import onnx_inputs
 
@@ -302,9 +303,12 @@ class Ranker(ExportedModel):
 
     @cached_property
     def _recommender(self) -> Recommender:
+        from .serving.assisted_scorer import AssistedScorer
         from .serving.recommender import Recommender
 
-        return Recommender(self.scorer, partial(self.blended, blend=None), self._index, self.changed_items)
+        graphs = self.ranking_scorer
+        scorer = AssistedScorer(self.scorer, graphs) if isinstance(graphs, GraphScorer) else self.scorer
+        return Recommender(scorer, partial(self.blended, blend=None), self._index, self.changed_items)
 
     def _ranking(self, request: Featurized, scores: np.ndarray, blend: Blend | None) -> Ranking[Any]:
         scores, candidates = self.blended(request.as_given(scores), blend).astype(np.float32), request.candidates

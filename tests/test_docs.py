@@ -57,7 +57,7 @@ OTHER_PAGES = ["docs/serve.md"]
 BENCHMARK_PAGES = [
     "docs/accuracy.md",
     "docs/speed.md",
-    *(f"docs/{n}-results.md" for n in ("catalogue", "table", "traffic", "tuning")),
+    *(f"docs/{n}-results.md" for n in ("catalogue", "serving", "table", "traffic", "tuning")),
 ]
 PATH = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "GLOO_SOCKET_IFNAME": "lo"}
 
@@ -202,6 +202,11 @@ def test_the_benchmark_commands_run(data, tmp_path, monkeypatch, page):
         monkeypatch.setattr(benchmark, "ProcessPoolExecutor", lambda jobs: nullcontext(SimpleNamespace(map=map)))
     elif page == "docs/catalogue-results.md":
         stand_in_for_catalogues(benchmark, tmp_path, monkeypatch)
+    elif page == "docs/serving-results.md":
+        # The earlier release is not installed here.
+        for name, result in {"write_inputs": None, "make": None, "medians": (1, 2), "seconds_to_score": 1}.items():
+            monkeypatch.setattr(benchmark, name, lambda *_, result=result, **__: result)
+        monkeypatch.setattr(os, "environ", dict(os.environ))
     elif page == "docs/speed.md":
         monkeypatch.setattr("contests.embedding_bag._IDS", [2000, 5000])
         sys.argv += ["--only", "bags"]

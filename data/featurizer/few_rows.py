@@ -137,7 +137,8 @@ class FewRows:
         numbers = np.where(np.isnan(ranked), 0, np.array(ranks, np.float32)).reshape(-1, rows)
         unknown = (matrix == self._unknown).sum(1).tolist()
         encoded = self._packed.encode(read, self._others) if self._others else {}
-        add_all(self._tally, [("rows", rows), *(pair for pair in zip(self._counted, unknown, strict=True) if pair[0])])
+        counts = [(name, count) for name, count in zip(self._counted, unknown, strict=True) if name]
+        add_all(self._tally, [("rows", rows), *counts])
         for key, own, order in ((PACKED, matrix, self._order), (NUMBERS, numbers, self._order_of_numbers)):
             if len(order):
                 encoded[key] = (np.concatenate([own, encoded[key].T]) if key in encoded else own).T.take(order, 1)

@@ -22,11 +22,13 @@ def id_array(ids: Sequence[Any]) -> pa.Array:
     """Turn Python ids, which may mix integers and text, into Arrow."""
     try:
         return pa.array(ids)
+    except UnicodeError as error:
+        raise QuorankError(f"an id is not valid Unicode ({error}); send ids as UTF-8") from error
     except (pa.ArrowException, OverflowError, TypeError):  # Mixed types, or integers past 64 bits.
         for value in ids:
             if not isinstance(value, int | str | None):
                 raise QuorankError(f"{value!r} is not an id; ids must be integers or text") from None
-        return pa.array([None if value is None else str(value) for value in ids])
+        return id_array([None if value is None else str(value) for value in ids])
 
 
 def ids_by_index(vocabulary: Vocabulary) -> pa.Array:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from ..errors import QuorankError
 from ..features.columns import MISSING, text_key
 
-_MOST_REMEMBERED = 500_000
+_MOST_REMEMBERED, _LONGEST_REMEMBERED = 500_000, 200
 _PLAIN_TEXT = re.compile(r"(?!.*\.0)[!-~]([ -~]{0,62}[!-~])?")
 """Short text that `as_text` leaves as it is."""
 _NUMBERS = {int, float}
@@ -44,7 +44,10 @@ class Remembered:
             if len(known) > self._most:
                 # Other threads may still be reading the old one.
                 known = self._known[bool in types] = {}
-        if new := list(set(values).difference(known)):
+        new = list(set(values).difference(known))
+        if str in types and max(map(len, filter(None, new)), default=0) > _LONGEST_REMEMBERED:
+            return self._read(list(values), *more).astype(self._dtype)
+        if new:
             results, size = self._read(new, *more).astype(self._dtype).tobytes(), self._dtype.itemsize
             known.update({value: results[size * n : size * (n + 1)] for n, value in enumerate(new)})
         return np.frombuffer(b"".join(map(known.__getitem__, values)), self._dtype)

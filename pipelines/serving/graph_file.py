@@ -5,10 +5,10 @@ import json
 import zipfile
 from typing import NamedTuple
 
-VERSION = 1
+VERSION = 2
 """Raise it when the graphs' inputs change. An export whose graphs have another is traced again."""
 GRAPHS = f"graphs-{VERSION}.zip"
-ADAPTED, BASE, OF_ITEMS = "adapted", "base", "items"
+ADAPTED, BASE, USERS, OF_ITEMS = "adapted", "base", "users", "items"
 """The graphs' names. The last does the work that depends on an item alone, and the others take its results."""
 
 

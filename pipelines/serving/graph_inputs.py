@@ -58,8 +58,9 @@ def shown_candidates(requests: Requests) -> np.ndarray | None:
 
 def graph_inputs(requests: Requests, features: Sequence[FeatureInput], has_history: bool) -> dict[str, np.ndarray]:
     """Pad requests. Their histories and candidates are vocabulary indices, followed by -1."""
-    inputs, count = {CANDIDATES: requests.candidates.astype(np.int32, copy=False)}, len(requests)
-    events, masks = slice(None), dict[Scope, np.ndarray | None](candidate=shown_candidates(requests))
+    inputs: dict[str, np.ndarray] = {CANDIDATES: requests.candidates.astype(np.int32, copy=False)}
+    masks: dict[Scope, np.ndarray | None] = {"candidate": shown_candidates(requests)}
+    count, events = len(requests), slice(None)
     if has_history:
         sequences, end = requests.sequences, requests.end.astype(np.int64, copy=False)
         # A lone request needs no padding, unless its history is empty.

@@ -14,7 +14,7 @@ from ...data.schema import ITEM
 from ...data.threads import torch_threads
 from ...data.vocabulary import UNKNOWN
 from ...modules.spec import ModelSpec
-from .graph_file import ADAPTED, BASE, OF_ITEMS, Graph
+from .graph_file import ADAPTED, BASE, OF_ITEMS, USERS, Graph
 from .graph_inputs import CANDIDATES, HISTORY, ITEMS, feature_inputs, graph_inputs, shown_candidates
 from .stored_model import StoredModel
 
@@ -120,12 +120,23 @@ class GraphScorer:
     def _base(self) -> _Session:
         return _Session(self._graphs[BASE], self._stored) if ADAPTED in self._graphs else self._adapted
 
-    def score(self, requests: Requests, adapt: bool) -> np.ndarray:
-        """Return the [candidates, objectives] scores of every candidate, request after request."""
+    @cached_property
+    def _users(self) -> _Session:
+        return _Session(self._graphs[USERS], self._stored)
+
+    def _inputs(self, requests: Requests) -> dict[str, np.ndarray]:
         inputs = graph_inputs(requests, self._features, self._has_history)
         if self._item_rows is not None:
             inputs |= self._item_rows(inputs[HISTORY], inputs[CANDIDATES])
-        (scores,) = (self._adapted if adapt else self._base)(inputs)
+        return inputs
+
+    def user_vectors(self, requests: Requests) -> np.ndarray:
+        """Return the [requests, width] vectors of a model that retrieves."""
+        return self._users(self._inputs(requests))[0]
+
+    def score(self, requests: Requests, adapt: bool) -> np.ndarray:
+        """Return the [candidates, objectives] scores of every candidate, request after request."""
+        (scores,) = (self._adapted if adapt else self._base)(self._inputs(requests))
         shown = shown_candidates(requests)
         return scores.reshape(-1, scores.shape[2]) if shown is None else scores[shown]
 

@@ -9,7 +9,7 @@ import torch
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from ...data.requests import PADDING
-from .graph_file import ADAPTED, BASE, OF_ITEMS, Graph, pack
+from .graph_file import ADAPTED, BASE, OF_ITEMS, USERS, Graph, pack
 from .graph_inputs import CANDIDATES, ITEMS
 from .stored_model import StoredModel
 from .traceable import COMPOSED_AHEAD, Tensors, Traceable
@@ -18,12 +18,15 @@ from .tracing import trace
 
 def trace_graphs(stored: StoredModel) -> bytes:
     """Return the content of a model's file of graphs, which is empty if the model does what ONNX cannot."""
-    traceable, file = Traceable(stored), io.BytesIO()
+    traceable, file = Traceable(stored, stand_ins=True), io.BytesIO()
     examples, outputs = traceable.examples(), [BASE] if stored.spec.adapter is None else [BASE, ADAPTED]
+    outputs += [USERS] if stored.spec.retrieves else []
 
     def scores(given: Tensors) -> tuple:
         embedded = traceable.embed(given, given[CANDIDATES] != PADDING)
-        return tuple(traceable.score(embedded, name == ADAPTED) for name in outputs)
+        return tuple(
+            traceable.users(embedded) if n == USERS else traceable.score(embedded, n == ADAPTED) for n in outputs
+        )
 
     try:
         trace(traceable, scores, examples, outputs, file, with_weights=False)

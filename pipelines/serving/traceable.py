@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -30,10 +31,14 @@ _AXES = {"request": ["requests"], "event": ["requests", "history_width"], "candi
 class Traceable(nn.Module):
     """This module takes the inputs that `graph_inputs` makes, with each item as its position among `items`."""
 
-    def __init__(self, stored: StoredModel) -> None:
+    def __init__(self, stored: StoredModel, stand_ins: bool = False) -> None:
+        """The tracer copies every tensor. For a graph that holds none, `stand_ins` cuts the large ones short."""
         super().__init__()
+        self._stand_ins, members = stand_ins, stored.members
+        if stand_ins:
+            members = [{n: _head(own) if n.startswith("tables.") else own for n, own in m.items()} for m in members]
         self.spec, self._stored, self._features = stored.spec, stored, feature_inputs(stored.spec)
-        self.models = [load_model(self.spec, weights, torch.device("cpu")) for weights in stored.members]
+        self.models = [load_model(self.spec, weights, torch.device("cpu")) for weights in members]
         self.members = nn.ModuleList(self.models)
         self.names: dict[str, str] = {}
         """By its name in `state_dict`, each tensor's name for `StoredModel.array`."""
@@ -51,9 +56,13 @@ class Traceable(nn.Module):
     def _hold(self, name: str) -> None:
         self._buffer_of[name] = buffer = f"array{len(self._buffer_of)}"
         self.names[buffer] = name
+        array = self._stored.array(name)
+        if self._stand_ins:
+            # Every table has a row 0.
+            array = np.zeros_like(array[: COMPOSED_AHEAD + 1]) if name.startswith("rows/") else _head(array)
         # Nothing writes to it, and a copy might be large.
         with warnings.catch_warnings(action="ignore"):
-            self.register_buffer(buffer, torch.from_numpy(self._stored.array(name)))
+            self.register_buffer(buffer, torch.from_numpy(array))
 
     def _array(self, name: str) -> Tensor:
         return self.get_buffer(self._buffer_of[name])
@@ -88,6 +97,11 @@ class Traceable(nn.Module):
         """Return the members' mean [T, C, objectives] scores."""
         scores = [model.score(own, adapt) for model, own in zip(self.models, embedded, strict=True)]
         return torch.stack(scores).mean(0) if len(scores) > 1 else scores[0]
+
+    def users(self, embedded: list[Embedded]) -> Tensor:
+        """Return the [T, width] vectors whose dot products with those of the items are retrieval's scores."""
+        vectors = [model.network.users(own) for model, own in zip(self.models, embedded, strict=True)]
+        return torch.cat(vectors, 1) / len(vectors)
 
     def _batch(self, given: Tensors, mask: Tensor) -> Batch:
         """Every position of [T, L] is an event and every one of [T, C] a candidate's row, padding included."""
@@ -163,6 +177,10 @@ class Traceable(nn.Module):
             return vectors
         present = (indices != PADDING).float()[..., None]
         return (vectors * present).sum(1) / present.sum(1).clamp(min=1)
+
+
+def _head(array: np.ndarray) -> np.ndarray:
+    return array[: COMPOSED_AHEAD // array[:1].size + 1]
 
 
 def _owners(feature: Feature, given: Tensors) -> Tensor:

@@ -4,7 +4,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ def _unflatten(graph: Any, tensor: Any, dim: Any, sizes: Any) -> Any:
     """The exporter cannot infer the shape of its own form of this, and then takes the example's sizes for fixed."""
     rank = symbolic_helper._get_tensor_rank(tensor)
     assert rank is not None
-    dim = symbolic_helper._get_const(dim, "i", "dim") % rank
+    dim = cast(int, symbolic_helper._get_const(dim, "i", "dim")) % rank
 
     def size(axis: int) -> Any:
         known = symbolic_helper._get_tensor_dim_size(tensor, axis)
@@ -30,7 +30,7 @@ def _unflatten(graph: Any, tensor: Any, dim: Any, sizes: Any) -> Any:
         return graph.op("Constant", value_t=torch.tensor([known]))
 
     packed = symbolic_helper._is_packed_list(sizes)
-    new = symbolic_helper._unpack_list(sizes) if packed else symbolic_helper._get_const(sizes, "is", "sizes")
+    new: Any = symbolic_helper._unpack_list(sizes) if packed else symbolic_helper._get_const(sizes, "is", "sizes")
     middle = [symbolic_helper._unsqueeze_helper(graph, own, [0]) for own in new] if packed else [sizes]
     shape = graph.op("Concat", *map(size, range(dim)), *middle, *map(size, range(dim + 1, rank)), axis_i=0)
     result = graph.op("Reshape", tensor, shape)
