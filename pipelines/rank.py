@@ -16,7 +16,6 @@ from ..data.featurizer.request_file import RequestFile
 from ..data.io.cells import CANDIDATES
 from ..data.settings import RequestFormat
 from ..data.threads import limited_threads
-from .explainer import Explainer, require_explained
 from .model_source import ModelSource
 from .output import Answer, Output, in_shares
 from .ranker import Ranker
@@ -52,6 +51,8 @@ def rank(
     are those of `Ranker.load`. With `explain`, each score gets so many of the causes that an `Explainer` finds.
     """
     if explain is not None:
+        from .explainer import require_explained  # Plain ranking starts sooner without it.
+
         require_explained(explain)
     _OUTPUT.require_replaceable(Path(out))
     source = ModelSource(Path(model), items, text_model, allow_code)
@@ -116,6 +117,8 @@ def _answerer(
 def _explaining(
     answer: Answer, ranker: Ranker | TableRanker, world: World | None, top: int, adapter: bool, blend: Blend | None
 ) -> Answer:
+    from .explainer import Explainer
+
     explainer = Explainer(ranker)
 
     def explained(rows: pa.Table) -> pa.Table:

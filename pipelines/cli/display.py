@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 _METRICS_A_TABLE = 8
 _NAMED = 5
+_ENOUGH_FOR_DRIFT = 200
+"""On fewer requests, chance alone can give a notable index."""
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -124,7 +126,8 @@ def evaluation(result: Evaluation) -> None:
         _scores(result.catalogue)
     if result.importance:
         print(f"Scores depend most on: {'; '.join(list(result.importance.features)[:_NAMED])}.")
-    if drifted := [f"{name} (PSI {own.psi:.2f})" for name, own in result.drift.items() if own.psi > NOTABLE_PSI]:
+    drifted = [f"{name} (PSI {own.psi:.2f})" for name, own in result.drift.items() if own.psi > NOTABLE_PSI]
+    if drifted and result.requests >= _ENOUGH_FOR_DRIFT:
         print(f"Drifted far from the training data: {'; '.join(drifted[:_NAMED])}.")
     if result.later_training_share:
         print(later_training_note(result.later_training_share))
