@@ -14,7 +14,7 @@ from ..io.cells import Cells, as_text
 from ..vocabulary import UNKNOWN, Vocabulary
 from .remembered import Remembered, plain_texts
 
-_WORTH_DEDUPLICATING, _WORTH_AN_ARRAY, _WORTH_ARROW = 2000, 100, 10
+_WORTH_DEDUPLICATING, _WORTH_ARROW = 2000, 10
 _SMALL = 1 << 24
 
 
@@ -59,8 +59,8 @@ class IdLookup:
     def __call__(self, ids: Cells | list[Any], column: str) -> np.ndarray:
         """Return the index of each id. `column` names them in an error."""
         if isinstance(ids, list):
-            numbers = _small_integers(ids) if len(ids) >= _WORTH_AN_ARRAY else None
-            return self._remembered(ids, column) if numbers is None else self._of_integers(numbers, column)
+            found = self._of_integers(ids, column) if ids and type(ids[0]) is int else None
+            return self._remembered(ids, column) if found is None else found
         what = f"column {column!r}"
         if len(ids) < _WORTH_DEDUPLICATING or pa.types.is_nested(ids.type):
             return self._vocabulary.encode(as_text(ids, what, self._codes))
@@ -72,21 +72,20 @@ class IdLookup:
             return np.array([UNKNOWN if text is None else self._vocabulary.index_of(text) for text in texts])
         return self(id_array(ids), column)
 
-    def _of_integers(self, ids: np.ndarray, column: str) -> np.ndarray:
-        if not (found := self._by_integer.take(ids)).all():
-            new = ids[found == 0]
-            self._by_integer[new] = self(pa.array(new), column) + 1
-            found = self._by_integer.take(ids)
+    def _of_integers(self, ids: list[Any], column: str) -> np.ndarray | None:
+        """An array finds small integers sooner than a dictionary does. Return None unless all ids are such."""
+        try:
+            numbers = np.frombuffer(struct.pack(f"{len(ids)}I", *ids), np.uint32)
+            found = self._by_integer.take(numbers)
+        except (struct.error, TypeError, IndexError):
+            return None
+        if np.count_nonzero(found) < len(ids):
+            absent = (found == 0).nonzero()[0]
+            new = [ids[at] for at in absent.tolist()]
+            if set(map(type, new)) != {int}:
+                return None
+            # True and False would pass for 1 and 0, so only the dictionary holds those two.
+            indices = self._remembered(new, column) if max(new) < 2 else self._of_values(new, column)
+            found[absent] = indices + 1
+            self._by_integer[numbers[absent]] = found[absent] * (numbers[absent] > 1)
         return found - 1
-
-
-def _small_integers(ids: list[Any]) -> np.ndarray | None:
-    """Return ids that are all small integers as an array, in which they are found sooner than in a dictionary."""
-    try:
-        numbers = np.frombuffer(struct.pack(f"{len(ids)}Q", *ids), np.uint64)
-    except struct.error:
-        return None
-    # True and False would pass for 1 and 0.
-    if numbers.max() >= _SMALL or any(type(ids[at]) is bool for at in (numbers < 2).nonzero()[0].tolist()):
-        return None
-    return numbers.view(np.int64)
