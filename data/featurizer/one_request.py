@@ -53,6 +53,7 @@ class OneRequest:
         self._item, self._user = self._schema.feature(ITEM), self._schema.feature(USER)
         self._item_keys = Remembered(partial(self._keys, self._item), np.uint64)
         self._user_keys = Remembered(partial(self._keys, self._user), np.uint64)
+        self._says_none = Remembered(self._are_words_for_none, np.bool_)
         features = [*self._encoder.features["request"], *self._encoder.features["candidate"]]
         self._numeric = {f.name: NumberReader(f.edges, f.knots) for f in features if f.kind == "numeric"}
         self._categorical = {
@@ -150,7 +151,7 @@ class OneRequest:
         if USER_ID not in request:
             if featurizer.needs_user or featurizer.log is not None or self._user.column in request:
                 return False
-        elif self._schema.missing and plain(id_array([request[USER_ID]]), self._schema.missing).null_count:
+        elif self._schema.missing and self._says_none([request[USER_ID]])[0]:
             return False
         return all(type(values := request.get(name)) is list and len(values) == candidates for name in self._lists)
 
@@ -164,6 +165,10 @@ class OneRequest:
     def _keys(self, feature: Feature, ids: list[Any]) -> np.ndarray:
         keys = plain_keys([str(own) if type(own) is int else own for own in ids], exact=True)
         return id_keys(id_array(ids), feature) if keys is None else keys
+
+    def _are_words_for_none(self, ids: list[Any]) -> np.ndarray:
+        cells = id_array(ids)
+        return np.asarray(plain(cells, self._schema.missing).is_null()) & np.asarray(cells.is_valid())
 
     def _cells(self, feature: Feature, values: Sequence[Any]) -> pa.Array:
         cells = cells_of(plain_values(values), feature.column)

@@ -7,13 +7,11 @@ import torch
 from safetensors.torch import save_file
 
 from ...data import catalogue
-from ...data.folders import checksums, publishing
+from ...data.folders import checksum, checksums, publishing
 from ...data.requests import STATISTICS
 from ...data.schema import ITEM
 from ...modules.embeddings.codes import Codebook
-from ...modules.registry import ENCODERS
 from ...modules.settings import AdapterShape
-from ...modules.spec import ModelSpec
 from ..runs.checkpoints import State, load
 from ..runs.run import Run
 from .attributes import write_attributes
@@ -35,11 +33,17 @@ def _as_stored(state: State, codebook: Codebook | None) -> State:
     return stored | {f"tables.{ITEM}.codes": torch.cat([codebook.encode(rows) for rows in table.split(1 << 16)])}
 
 
-def _write_graphs(folder: Path, spec: ModelSpec, members: list[State]) -> None:
-    """The graphs hold no weights, so only the members' shapes matter."""
-    weights = [{name: tensor.numpy() for name, tensor in state.items()} for state in members]
-    stored = StoredModel(spec, weights, catalogue.Catalogue(folder, spec.schema.features), read_row_maps(spec, folder))
+def _write_graphs(folder: Path, state: State) -> None:
+    """Add the graphs to an export's folder and manifest. They hold no weights, so one member's stand for all."""
+    manifest = ExportManifest.read(folder)
+    # A trace follows one path through the code, which only for our own encoders is known to be the only one.
+    if manifest.names_code:
+        return
+    spec, members = manifest.spec, [{name: own.numpy() for name, own in state.items()}] * len(manifest.weights)
+    stored = StoredModel(spec, members, catalogue.Catalogue(folder, spec.schema.features), read_row_maps(spec, folder))
     (folder / GRAPHS).write_bytes(trace_graphs(stored))
+    files = manifest.files | {GRAPHS: checksum(folder / GRAPHS)}
+    manifest.model_copy(update={"traced": manifest.spec_key, "files": files}).write(folder)
 
 
 def export(run: str | Path, out: str | Path, onnx: bool = False, index: bool = False) -> Path:
@@ -75,9 +79,6 @@ def export(run: str | Path, out: str | Path, onnx: bool = False, index: bool = F
                 source.data.files.copy(f"{catalogue.FOLDER}/{path.name}", draft)
         if spec.schema.has_history:
             write_attributes(source.data, draft)
-        # A trace follows one path through the code, which only for our own encoders is known to be the only one.
-        if spec.model.encoder in ENCODERS:
-            _write_graphs(draft, spec, [stored] * len(members))
         ExportManifest(
             spec=spec,
             weights=weights,
@@ -87,7 +88,8 @@ def export(run: str | Path, out: str | Path, onnx: bool = False, index: bool = F
             trained_on=TrainedOn(data=source.data.folder, fingerprint=source.data.manifest.fingerprint),
             files=checksums(draft),
         ).write(draft)
-        # The index and the graph load the tables again.
+        _write_graphs(draft, stored)
+        # The index and `model.onnx` load the tables again.
         del tables, model, state, stored
         if index:
             write_index(draft, source.data)

@@ -68,7 +68,8 @@ class ExportedModel:
             new = catalogue.features[ITEM].size - spec.schema.feature(ITEM).size if items else 0
             self.stored = StoredModel(spec, members, catalogue, read_row_maps(spec, folder, True, new))
             self.featurizer = Featurizer(spec.schema, catalogue, spec.max_history, spec.needs_user)
-            graphs = unpack(files.path(GRAPHS).read_bytes()) if GRAPHS in manifest.files else None
+            traced = GRAPHS in manifest.files and manifest.traced == manifest.spec_key
+            graphs = unpack(files.path(GRAPHS).read_bytes()) if traced else None
         self.device = str(device)
         with _fitting(folder):
             if not self.device.startswith("cpu") or manifest.names_code:

@@ -1,5 +1,6 @@
 """The manifest of an exported model. Imports no torch."""
 
+import hashlib
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -66,6 +67,8 @@ class ExportManifest(Manifest):
     """Whether the log's item ids were typed as text, so that `recommend` gives text even if all look like integers."""
     index: IndexReport | None = None
     trained_on: TrainedOn | None = None
+    traced: str | None = None
+    """The `spec_key` of the model that the export's graphs were traced from."""
     files: dict[str, str]
     """Size and checksum of every file that ranking reads, so that an id map from another model is refused."""
 
@@ -85,6 +88,11 @@ class ExportManifest(Manifest):
                 f"the model needs the candidate features {', '.join(f.column for f in features)}, which only a request "
                 "can give; use `quorank rank`, or prepare the data without --candidate-features"
             )
+
+    @property
+    def spec_key(self) -> str:
+        """Return a hash of the model's shape, which is all that its graphs depend on."""
+        return hashlib.sha256(self.model_dump_json(include={"spec"}, exclude_defaults=True).encode()).hexdigest()[:16]
 
     @property
     def names_code(self) -> bool:

@@ -186,13 +186,13 @@ def test_a_loaded_model_outlives_whatever_happens_to_its_folder(root, model):
 
 
 def test_an_export_that_is_overwritten_while_it_loads_is_refused(root, model, monkeypatch):
-    folder, build = root / "log/model", exported_model.build_collator
+    folder, build = root / "log/model", exported_model.read_row_maps
 
     def overwrite_first(*arguments, **options):
         shutil.copytree(model / "rows", folder / "rows", dirs_exist_ok=True)
         return build(*arguments, **options)
 
-    monkeypatch.setattr(exported_model, "build_collator", overwrite_first)
+    monkeypatch.setattr(exported_model, "read_row_maps", overwrite_first)
     with pytest.raises(DamagedError, match="changed while it was being read"):
         Ranker.load(folder)
 

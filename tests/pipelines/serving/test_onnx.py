@@ -186,6 +186,7 @@ def test_wide_tables_export(tmp_path, monkeypatch, settings):
     model = with_a_strong_adapter(table_of(tmp_path, rows, group="request", label="label,amount"), tmp_path, settings)
     ranker = TableRanker.load(model)
     assert isinstance(ranker.ranking_scorer, GraphScorer)
+    assert ranker.manifest.traced == ranker.manifest.spec_key
     assert (len(ranker.manifest.weights) > 1) == ("base.average" in settings)
     for some in (rows[:1], rows[3:22]):
         inputs, places = ranker.onnx_inputs(some)
