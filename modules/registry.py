@@ -13,6 +13,7 @@ ENCODERS = {
     "mf": "quorank.modules.encoders.mf:MF",
 }
 ENCODERS_WITH_USER_ID = ("mf", "shan")
+ENCODERS_NOT_CAUSAL = ("srgnn",)
 
 INTERACTIONS = {
     "attention": "quorank.modules.interactions.attention:Attention",

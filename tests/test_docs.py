@@ -249,7 +249,7 @@ def test_the_planned_figures_are_what_plan_prints(capsys):
     run_line(line)
     printed = capsys.readouterr().out
     sizes = re.findall(r"[\d.]+ [MG]iB", (ROOT / "docs/cluster.md").read_text())
-    assert len(sizes) == 6 and all(size in printed for size in sizes)
+    assert len(sizes) == 9 and all(size in printed for size in sizes)
 
 
 def test_pip_installs_every_source_file_under_one_namespace(tmp_path):

@@ -53,7 +53,7 @@ def data_report(report: Report, folder: Path, sizes: Plan) -> None:
     """Print what `prepare` made of a log, and the memory that its tables will need."""
     from ..runs.capacity import size_text
 
-    training, export = size_text(sizes.configured.device_bytes), size_text(sizes.configured.export_bytes)
+    training, export = size_text(sizes.configured.table_bytes), size_text(sizes.configured.export_bytes)
     counts = report.requests | {"train": report.requests["logged"] or report.requests["train"]}
     _facts(
         {
@@ -172,7 +172,7 @@ def study(result: Outcome, folder: Path) -> None:
 
 
 def plan(result: Plan) -> None:
-    """Print the sizes of the tables, as configured and without QR, and whether they fit."""
+    """Print what each rank would hold and send, as configured and without QR, and whether it fits."""
     from ..runs.capacity import size_text
 
     for title, footprint in (("As configured", result.configured), ("Without QR", result.full)):
@@ -181,8 +181,16 @@ def plan(result: Plan) -> None:
             [t.table, f"{t.rows:,}", str(t.width), t.placement, size_text(t.bytes_per_device)] for t in footprint.tables
         ]
         _table(["table", "rows", "width", "placement", "per GPU"], rows)
+        if footprint.steps:
+            sent = [
+                [s.stage, f"{s.batch_size:,}", *map(size_text, (s.ids, s.rows, s.summed, s.sent))]
+                for s in footprint.steps
+            ]
+            _table(["stage", "batch", "ids", "sharded rows", "all-reduce", "sent per GPU and step"], sent)
         print(
-            f"{size_text(footprint.device_bytes)} per GPU, {size_text(footprint.host_bytes)} of host memory per node, "
+            f"{size_text(footprint.device_bytes)} per GPU: {size_text(footprint.table_bytes)} of tables, "
+            f"{size_text(footprint.id_bytes)} of id arrays and {size_text(footprint.dense_bytes)} of dense layers.\n"
+            f"{size_text(footprint.host_bytes)} of host memory per node, "
             f"an export of {size_text(footprint.export_bytes)}. "
             + (f"It will not fit: {footprint.problem}.\n" if footprint.problem else "It fits.\n")
         )

@@ -96,12 +96,16 @@ def plan_fields(data: Dataset, settings: Settings) -> list[FieldLayout]:
     return plan_layouts(demands_of(data, settings), settings.model.dim, settings.embedding, settings.base.table_mean)
 
 
+def assignment_of(data: Dataset, layout: FieldLayout, settings: Settings) -> np.ndarray:
+    """Decide which rows each id of a field reads."""
+    if layout.name == POPULARITY:
+        return assign_popularity(training_counts(data, settings, ITEM))
+    counts = training_counts(data, settings, PACKED if layout.members else layout.name)
+    order = member_indices(data.schema, layout.members) if layout.members else np.flatnonzero(counts[1:]) + 1
+    return assign_rows(order, counts, layout.own_rows, layout.partition.divisors[0])
+
+
 def assign_fields(folder: Path, data: Dataset, layouts: Sequence[FieldLayout], settings: Settings) -> None:
     """Write into a run's folder which rows each id reads."""
     for layout in layouts:
-        if layout.name == POPULARITY:
-            write_assignment(folder, POPULARITY, assign_popularity(training_counts(data, settings, ITEM)))
-            continue
-        counts = training_counts(data, settings, PACKED if layout.members else layout.name)
-        order = member_indices(data.schema, layout.members) if layout.members else np.flatnonzero(counts[1:]) + 1
-        write_assignment(folder, layout.name, assign_rows(order, counts, layout.own_rows, layout.partition.divisors[0]))
+        write_assignment(folder, layout.name, assignment_of(data, layout, settings))

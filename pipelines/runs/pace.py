@@ -13,7 +13,7 @@ N = TypeVar("N", int, float)
 _MOST_CANDIDATES_A_STEP = 1 << 21
 _MOST_GROWTH = 8
 """A batch so many times the usual one still trains as good a model."""
-_REQUESTS_A_RANK, _ROWS_A_RANK = 8192, 65_536
+REQUESTS_A_RANK, _ROWS_A_RANK = 8192, 65_536
 """So many requests of a log, or rows of a wide table, fill a GPU. A batch does not grow to give a rank more."""
 _WARMUP_STEPS_A_DOUBLING = 10
 
@@ -62,7 +62,7 @@ def usual_batch_size(data: Dataset, settings: Settings, stage: Stage) -> int:
 def choose_pace(data: Dataset, settings: Settings, stage: Stage, ranks: int = 1) -> Pace:
     """Resolve what the settings leave to `auto`. The ranks decide only the batch, and the rest follows from that."""
     given, usual = settings.of(stage), usual_batch_size(data, settings, stage)
-    filling = ranks * (_REQUESTS_A_RANK if data.schema.has_history else _ROWS_A_RANK)
+    filling = ranks * (REQUESTS_A_RANK if data.schema.has_history else _ROWS_A_RANK)
     size = _given_or(given.batch_size, max(usual, min(usual * min(ranks, _MOST_GROWTH), filling)))
     growth = min(max(size / usual, 1), _MOST_GROWTH)
     plain, suited = _plain_rates(stage, min(size, usual)), usual_rates(data, settings, stage)

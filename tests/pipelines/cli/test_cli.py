@@ -150,15 +150,16 @@ def test_slurm_times():
 def test_a_plan_gives_the_sizes_that_training_allocates(data, run, model):
     result = plan(data.folder, Cluster(), Run.open(run).settings)
     held = sum(tensor.nbytes for name, tensor in last_state(run).items() if name.startswith("tables."))
-    assert result.configured.device_bytes == held < result.full.device_bytes
+    assert result.configured.table_bytes == held < result.full.table_bytes
 
 
 def test_a_plan_says_when_it_will_not_fit(quorank):
-    status, output, _ = quorank("plan --items 1000000000 --devices 2 --embedding.compression 16")
+    status, output, _ = quorank("plan --items 1000000000 --devices 2 --embedding.compression 16 --gpu-memory 141GB")
     configured, full = output.split("Without QR")
     assert status == 0 and "It fits" in configured and "row_wise" in configured
     # Half of the rows, each with 128 weights, their running mean and an accumulator.
-    assert f"will not fit: each GPU needs {5e8 * 4 * 257 / 2**30:.1f} GiB" in full
+    assert f"{5e8 * 4 * 257 / 2**30:.1f} GiB of tables" in full and "will not fit: each GPU needs" in full
+    assert "sent per GPU and step" in configured
     with pytest.raises(QuorankError, match="--items"):
         plan(None)
 
