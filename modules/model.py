@@ -8,7 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from ..data.batch import Batch, Lookup
+from ..data.batch import Batch, Bucket, Lookup
 from ..data.requests import POSITION
 from ..data.schema import ITEM, Schema
 from .adapter import Adaptation, Adapter
@@ -19,6 +19,7 @@ from .inputs import Candidates, Embedded, Inputs
 from .interactions.base import Interaction
 from .objectives import catalogue_loss, losses_of, summed_loss
 from .ops.fused import Dropout, take
+from .ops.packing import Packing, can_pack
 from .registry import INTERACTIONS
 from .rivals import RivalAdapter
 from .settings import AdapterShape
@@ -85,19 +86,35 @@ class Network(nn.Module):
         return scores.float()
 
     def _encode(self, encoder: Encoder, embedded: Embedded, adaptation: Adaptation | None) -> Tensor:
-        batch, states = embedded.batch, []
+        batch, states, rows = embedded.batch, [], []
+        packs = encoder.packs and can_pack(embedded.items)
         for bucket in batch.buckets:
-            vectors = self.dropout(encoder.inputs(embedded.events_of(bucket)))
+            packing = Packing.of(bucket.lengths, bucket.items.shape[1]) if packs else None
+            events = _packed(bucket, packing) if packing else bucket
+            vectors = self.dropout(encoder.inputs(embedded.events_of(events)))
             if adaptation is not None:
-                vectors = adaptation.modulate(vectors, bucket.targets)
-            history = History(vectors, bucket.lengths, bucket.items, take(embedded.user, bucket.targets))
-            if batch.shared:
-                assert isinstance(encoder, CausalEncoder)
-                states.append(encoder.states(history, last_only=False).flatten(0, 1))
-            else:
+                vectors = adaptation.modulate(vectors, events.targets)
+            history = History(vectors, bucket.lengths, bucket.items, take(embedded.user, bucket.targets), packing)
+            if not batch.shared:
                 states.append(encoder(history))
-        users = encoder.outputs(take(torch.cat([*states, self.no_history]), batch.readout))
+                continue
+            assert isinstance(encoder, CausalEncoder)
+            if packing:
+                rows.append(sum(map(len, states)) + packing.rows.flatten())
+            states.append(encoder.states(history, last_only=False).flatten(0, 1))
+        readout = batch.readout
+        if rows:
+            readout = torch.cat([*rows, torch.tensor([sum(map(len, states))])])[readout]
+        users = encoder.outputs(take(torch.cat([*states, self.no_history]), readout))
         return embedded.user if encoder.is_user_id else users
+
+
+def _packed(bucket: Bucket, packing: Packing) -> Bucket:
+    """Make each of a bucket's events a row of its own, in the packing's order."""
+    sources = packing.sources[:, None]
+    events = None if bucket.events is None else bucket.events.take(sources)
+    targets = bucket.targets.take(packing.sources // bucket.items.shape[1])
+    return Bucket(bucket.items.take(sources), bucket.lengths, targets, events)
 
 
 class Model(nn.Module):

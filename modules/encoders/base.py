@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ...data.errors import QuorankError
 from ..ops.fused import take
+from ..ops.packing import Packing
 from ..registry import ENCODERS
 from ..settings import ModelSettings
 
@@ -23,6 +24,8 @@ class History(NamedTuple):
     """These [S, L] numbers are equal where the items are."""
     user: Tensor
     """This is the user id's [S, D] embedding if the encoder sets `uses_user_id`, and otherwise zeros."""
+    packing: Packing | None = None
+    """Only for an encoder that sets `packs`. With it, the vectors and their states are [E, 1, width] in its order."""
 
     @property
     def positions(self) -> Tensor:
@@ -31,6 +34,8 @@ class History(NamedTuple):
 
     def at_last(self, states: Tensor) -> Tensor:
         """Pick [S, 1, width] from [S, L, width], at each sequence's last event."""
+        if self.packing is not None:
+            return take(states.flatten(0, 1), self.packing.last)
         firsts = states.shape[1] * torch.arange(states.shape[0], device=states.device)
         return take(states.flatten(0, 1), (firsts + self.lengths - 1)[:, None])
 
@@ -46,6 +51,8 @@ class Encoder(nn.Module):
     uses_user_id: ClassVar[bool] = False
     is_user_id: ClassVar[bool] = False
     """Whether it returns `History.user` alone, which then stands for an empty history too."""
+    packs: ClassVar[bool] = False
+    """Whether it takes histories with a `packing`, which saves a CPU all work on padding."""
 
     def __init__(self, settings: ModelSettings, max_history: int) -> None:
         super().__init__()

@@ -1,245 +1,54 @@
-"""`nn.GRU`, with a quicker recurrence for CPUs.
-
-There the stock one spends most of its time starting some thirty small operations a step. This one starts two, and
-does no work on padding.
-"""
+"""A GRU layer."""
 
 from collections.abc import Callable
-from itertools import pairwise
-from typing import Any, cast
 
-import numpy as np
 import torch
-from numba import njit
 from torch import Tensor, nn
 
-from ...data.devices import eager_on_cpu
-from ...data.jagged import ranges
-from ..ops.fused import arrays, take
-from ..ops.products import linear, outer_sum
+from ..ops.fused import take
+from ..ops.gru_loops import recur_packed
+from ..ops.packing import Packing, can_pack
+from ..ops.products import linear
 from ..ops.recurrence import recur
 from .base import History
 
-_kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract", "nsz"})
-_ONE, _TWO = np.float32(1), np.float32(2)
-_TAYLOR = tuple(np.float32(1 / divisor) for divisor in (5040, 720, 120, 24, 6, 2, 1))
 
-
-class GRU(nn.GRU):
-    """This one-layer GRU has the weights of `nn.GRU`, and its own float32 recurrence on a CPU."""
+class GRU(nn.Module):
+    """This has the weights of a one-layer `nn.GRU`, which is slow on a CPU and cannot be compiled."""
 
     def __init__(self, dim: int, hidden: int) -> None:
-        super().__init__(dim, hidden, batch_first=True)
+        super().__init__()
+        shapes = (3 * hidden, dim), (3 * hidden, hidden), (3 * hidden,), (3 * hidden,)
+        self.weight_ih_l0, self.weight_hh_l0, self.bias_ih_l0, self.bias_hh_l0 = (
+            nn.Parameter(torch.empty(shape).uniform_(-(hidden**-0.5), hidden**-0.5)) for shape in shapes
+        )
 
     def states(
         self, history: History, last_only: bool = False, then: Callable[[Tensor], Tensor] = lambda x: x
     ) -> Tensor:
-        """Return the states as [S, L, width], or with `last_only` as [S, 1, width] at the last events.
+        """Return a state for each of the history's vectors, or with `last_only` [S, 1, width] at the last events.
 
         `then` is applied to each state. The states at padded positions are arbitrary.
         """
-        if not eager_on_cpu(history.vectors) or torch.is_autocast_enabled("cpu"):
-            states = self._stock(history.vectors)
-            return then(history.at_last(states) if last_only else states)
-        starts, sources, packed_rows, last = _pack(history.lengths.numpy(), history.vectors.shape[1])
-        vectors = take(history.vectors.flatten(0, 1), torch.from_numpy(sources))
-        input_weight, weight, input_bias, bias = self._parts()
-        inputs = linear(vectors, input_weight), input_bias, weight, bias
-        states = _Recurrence.apply(*inputs, starts) if torch.is_grad_enabled() else _recur(*inputs, starts, False)[2]
-        if last_only:
-            return then(take(states, torch.from_numpy(last)))
-        return take(then(states), torch.from_numpy(packed_rows))
+        vectors = history.vectors
+        if history.packing is not None:
+            states = self._packed(vectors.flatten(0, 1), history.packing)[:, None]
+        elif can_pack(vectors):
+            packing = Packing.of(history.lengths, vectors.shape[1])
+            states = self._packed(take(vectors.flatten(0, 1), packing.sources), packing)
+            return then(take(states, packing.last)) if last_only else take(then(states), packing.rows)
+        else:
+            states = self._padded(vectors)
+        return then(history.at_last(states) if last_only else states)
 
-    def _parts(self) -> list[Tensor]:
-        return cast(list[Tensor], [self.weight_ih_l0, self.weight_hh_l0, self.bias_ih_l0, self.bias_hh_l0])
+    def _packed(self, vectors: Tensor, packing: Packing) -> Tensor:
+        inputs = linear(vectors, self.weight_ih_l0)
+        return recur_packed(inputs, self.bias_ih_l0, self.weight_hh_l0, self.bias_hh_l0, packing.starts)
 
-    def _stock(self, vectors: Tensor) -> Tensor:
-        if torch.is_grad_enabled() and not torch.jit.is_tracing() and not torch.compiler.is_exporting():
-            input_weight, weight, input_bias, bias = self._parts()
-            return recur(linear(vectors.transpose(0, 1), input_weight, input_bias).float(), weight, bias)[0].transpose(
-                0, 1
-            )
-        if not vectors.is_cuda:
-            return self(vectors)[0]
-        # cuDNN would run in float16 under any autocast, with no loss scaling, and otherwise in TF32.
-        with torch.autocast("cuda", enabled=False), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            return self(vectors.float())[0]
-
-
-@_kernel
-def _pack(lengths: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Order the events step by step. A step holds the sequences up to the last that reaches it.
-
-    Returns each step's first row, each row's index in [S * L], and the rows of [S, L] and of the [S, 1] last events.
-    """
-    counts = np.zeros(lengths.max() + 1, np.int64)
-    for s in range(len(lengths)):
-        counts[1 : lengths[s] + 1] = s + 1
-    starts = np.cumsum(counts)
-    sources, packed_rows = np.empty(starts[-1], np.int64), np.zeros((len(lengths), width), np.int64)
-    for t in range(len(starts) - 1):
-        for s in range(counts[t + 1]):
-            sources[starts[t] + s], packed_rows[s, t] = s * width + t, starts[t] + s
-    return starts, sources, packed_rows, (starts[lengths - 1] + np.arange(len(lengths))).reshape(-1, 1)
-
-
-def _recur(
-    inputs: Tensor, input_bias: Tensor, weight: Tensor, bias: Tensor, starts: np.ndarray, keep: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the gates (reset, update, the new state's recurrent part), the new states, and the states.
-
-    Without `keep`, every step writes the first two over the last step's, which keeps them in the cache.
-    """
-    sequences, hidden, bounds = int(starts[1]), weight.shape[1], starts.tolist()
-    kept = len(inputs) if keep else sequences
-    gates, new, states = torch.empty(kept, 3 * hidden), torch.empty(kept, hidden), torch.empty(len(inputs), hidden)
-    gates[:sequences] = 0
-    shared = arrays(inputs, input_bias, bias, gates, new, states)
-    if sequences == 1 and not keep:
-        _recur_alone(*arrays(weight), *shared)
-        return gates, new, states
-    transposed, before = weight.T.contiguous(), -1
-    for start, stop in pairwise(bounds):
-        gate_row = start if keep else 0
-        if start:
-            torch.mm(states[before : before + stop - start], transposed, out=gates[gate_row : gate_row + stop - start])
-        _step(start, stop, before, gate_row, *shared)
-        before = start
-    return gates, new, states
-
-
-class _Recurrence(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, input_bias: Tensor, weight: Tensor, bias: Tensor, starts: Any) -> Tensor:
-        gates, new, states = _recur(inputs, input_bias, weight, bias, starts, True)
-        ctx.save_for_backward(weight, gates, new, states)
-        ctx.starts = starts
-        return states
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        weight, gates, new, states = ctx.saved_tensors
-        bounds, keep = ctx.starts.tolist(), ctx.needs_input_grad[2]
-        grad_inputs, carried = torch.empty_like(gates), torch.zeros(bounds[1], states.shape[1])
-        grad_gates = torch.empty(len(gates) if keep else bounds[1], gates.shape[1])
-        shared = arrays(gradients[0], gates, new, states, carried, grad_inputs, grad_gates)
-        for before, (start, stop) in reversed(list(zip([-1, *bounds], pairwise(bounds), strict=False))):
-            gate_row = start if keep else 0
-            _step_back(start, stop, before, gate_row, *shared)
-            if start:
-                carried[: stop - start].addmm_(grad_gates[gate_row : gate_row + stop - start], weight)
-        if not keep:
-            return grad_inputs, None, None, None, None
-        counts = np.diff(ctx.starts)
-        earlier = states.index_select(0, torch.from_numpy(ranges(ctx.starts[:-2], counts[1:])))
-        return grad_inputs, grad_inputs.sum(0), outer_sum(grad_gates[bounds[1] :], earlier), grad_gates.sum(0), None
-
-
-@njit(inline="always", cache=True)
-def _expm1(x: np.float32) -> np.float32:
-    """Numba does not vectorise `exp`. This is a Taylor series at x / 32, doubled five times."""
-    y = np.float32(-18) if x < -18 else np.float32(18) if x > 18 else x
-    y *= np.float32(1 / 32)
-    a, b, c, d, e, f, g = _TAYLOR
-    m = y * (g + y * (f + y * (e + y * (d + y * (c + y * (b + y * a))))))
-    for _ in range(5):
-        m *= m + _TWO
-    return m
-
-
-@_kernel
-def _step(
-    start: int,
-    stop: int,
-    previous: int,
-    gate_row: int,
-    inputs: np.ndarray,
-    input_bias: np.ndarray,
-    bias: np.ndarray,
-    gates: np.ndarray,
-    new: np.ndarray,
-    states: np.ndarray,
-) -> None:
-    """Rows `start` to `stop` follow those from `previous`, and have their gates from row `gate_row`."""
-    hidden = new.shape[1]
-    zero, last_bias = np.zeros(hidden, np.float32), input_bias[2 * hidden :]
-    for s in range(stop - start):
-        x, gate, candidate, after = inputs[start + s], gates[gate_row + s], new[gate_row + s], states[start + s]
-        before = states[previous + s] if start else zero
-        for j in range(3 * hidden):
-            gate[j] += bias[j]
-        for j in range(2 * hidden):
-            gate[j] = _ONE / (_TWO + _expm1(-gate[j] - x[j] - input_bias[j]))
-        x, update, recurrent = x[2 * hidden :], gate[hidden:], gate[2 * hidden :]
-        for j in range(hidden):
-            m = _expm1(_TWO * (x[j] + last_bias[j] + gate[j] * recurrent[j]))
-            candidate[j] = m / (m + _TWO)
-        for j in range(hidden):
-            after[j] = candidate[j] + update[j] * (before[j] - candidate[j])
-
-
-@njit(nogil=True, cache=True, fastmath={"contract", "nsz", "reassoc"})
-def _gate_products(out: np.ndarray, weight: np.ndarray, state: np.ndarray) -> None:
-    """Compute `weight @ state`, three rows at a time, so that they share each load of the state."""
-    for j in range(0, len(weight), 3):
-        first, second, third = weight[j], weight[j + 1], weight[j + 2]
-        a = b = c = np.float32(0)
-        for k in range(len(state)):
-            a, b, c = a + first[k] * state[k], b + second[k] * state[k], c + third[k] * state[k]
-        out[j], out[j + 1], out[j + 2] = a, b, c
-
-
-@_kernel
-def _recur_alone(
-    weight: np.ndarray,
-    inputs: np.ndarray,
-    input_bias: np.ndarray,
-    bias: np.ndarray,
-    gates: np.ndarray,
-    new: np.ndarray,
-    states: np.ndarray,
-) -> None:
-    """Run a single sequence, whose products are too small to be worth a call each."""
-    for t in range(len(inputs)):
-        if t:
-            _gate_products(gates[0], weight, states[t - 1])
-        _step(t, t + 1, t - 1, 0, inputs, input_bias, bias, gates, new, states)
-
-
-@_kernel
-def _step_back(
-    start: int,
-    stop: int,
-    previous: int,
-    gate_row: int,
-    grad_states: np.ndarray,
-    gates: np.ndarray,
-    new: np.ndarray,
-    states: np.ndarray,
-    carried: np.ndarray,
-    grad_inputs: np.ndarray,
-    grad_gates: np.ndarray,
-) -> None:
-    hidden = new.shape[1]
-    zero = np.zeros(hidden, np.float32)
-    for s in range(stop - start):
-        row = start + s
-        reset, update, recurrent = gates[row], gates[row, hidden:], gates[row, 2 * hidden :]
-        grad_reset, grad_update, grad_new = grad_inputs[row], grad_inputs[row, hidden:], grad_inputs[row, 2 * hidden :]
-        total, grad_output, candidate = carried[s], grad_states[row], new[row]
-        before = states[previous + s] if start else zero
-        grad_gate, grad_recurrent = grad_gates[gate_row + s], grad_gates[gate_row + s, 2 * hidden :]
-        for j in range(hidden):
-            total[j] += grad_output[j]
-        for j in range(hidden):
-            grad_new[j] = total[j] * (_ONE - update[j]) * (_ONE - candidate[j] * candidate[j])
-        for j in range(hidden):
-            grad_update[j] = total[j] * (before[j] - candidate[j]) * update[j] * (_ONE - update[j])
-        for j in range(hidden):
-            grad_reset[j] = grad_new[j] * recurrent[j] * reset[j] * (_ONE - reset[j])
-        for j in range(2 * hidden):
-            grad_gate[j] = grad_reset[j]
-        for j in range(hidden):
-            grad_recurrent[j] = grad_new[j] * reset[j]
-        for j in range(hidden):
-            total[j] *= update[j]
+    def _padded(self, vectors: Tensor) -> Tensor:
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+            # This becomes ONNX's own GRU.
+            first = vectors.new_zeros(1, vectors.shape[0], self.weight_hh_l0.shape[1])
+            return torch.gru(vectors, first, list(self.parameters()), True, 1, 0.0, False, False, True)[0]
+        inputs = linear(vectors.transpose(0, 1), self.weight_ih_l0, self.bias_ih_l0).float()
+        return recur(inputs, self.weight_hh_l0, self.bias_hh_l0)[0].transpose(0, 1)

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..ops.fused import Dropout
+from ..ops.packing import with_decayed_sums
 from ..ops.products import Linear
 from ..settings import ModelSettings
 from .base import CausalEncoder, History
@@ -27,6 +28,8 @@ class Residual(CausalEncoder):
     is slow to learn.
     """
 
+    packs = True
+
     def __init__(self, settings: ModelSettings, max_history: int) -> None:
         super().__init__(settings, max_history)
         dim = settings.dim
@@ -41,12 +44,22 @@ class Residual(CausalEncoder):
         return self.input_norm(vectors)
 
     def states(self, history: History, last_only: bool) -> Tensor:
+        recurrent = self.dropout(self.gru.states(history, last_only, self.from_state))
+        return self._with_sums(history, last_only) + recurrent
+
+    def _with_sums(self, history: History, last_only: bool) -> Tensor:
+        # The factor lets these few weights learn as fast as a layer does.
+        scales = 10 * self.sum_weights
+        if history.packing is not None:
+            x = with_decayed_sums(history.vectors.flatten(0, 1), scales, self.decays, history.packing)[:, None]
+            return history.at_last(x) if last_only else x
         x, ages = history.at_last(history.vectors) if last_only else history.vectors, _ages(history, last_only)
         for n in range(len(_DECAYS)):
-            weights = functional.normalize(self.decays[n] ** ages.clamp(min=0) * (ages >= 0), dim=2)
-            # The factor lets these few weights learn as fast as a layer does.
-            x = torch.addcmul(x, weights @ history.vectors, 10 * self.sum_weights[n])
-        return x + self.dropout(self.gru.states(history, last_only, self.from_state))
+            # onnxruntime vectorises neither a power nor a norm.
+            weights = (self.decays[n].log() * ages.clamp(min=0)).exp() * (ages >= 0)
+            weights = weights / weights.square().sum(2, keepdim=True).sqrt()
+            x = torch.addcmul(x, weights @ history.vectors, scales[n])
+        return x
 
     def outputs(self, encodings: Tensor) -> Tensor:
         return self.output_norm(encodings)
@@ -54,6 +67,8 @@ class Residual(CausalEncoder):
 
 class Hybrid(Residual):
     """This encoder follows `Residual`'s states with one block of causal attention and a gated layer."""
+
+    packs = False
 
     def __init__(self, settings: ModelSettings, max_history: int) -> None:
         super().__init__(settings, max_history)

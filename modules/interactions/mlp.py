@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..inputs import Candidates, Embedded
 from ..ops.fused import sampled_dot, sampled_mlp, take
+from ..ops.products import linear
 from ..spec import ModelSpec
 from .base import Interaction
 
@@ -39,7 +40,7 @@ class Mlp(Interaction):
     ) -> Tensor:
         for_user, for_item = self.first.weight.chunk(2, 1)
         user_part = torch.addmm(self.first.bias, users, for_user.T)
-        item_part, indices = candidates.vectors @ for_item.T, candidates.indices
+        item_part, indices = linear(candidates.vectors, for_item), candidates.indices
         second, bias = self.second.weight.expand(users.shape[0], -1), self.second.bias
         if patches:
             # Adding the patches' effect, not folding it in, makes a zero patch the identity bit for bit.

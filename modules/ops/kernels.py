@@ -3,10 +3,10 @@
 import numpy as np
 from numba import njit
 
-_kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract", "nsz", "reassoc"})
+kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract", "nsz", "reassoc"})
 
 
-@_kernel
+@kernel
 def add_rows(out: np.ndarray, indices: np.ndarray, rows: np.ndarray) -> None:
     """Add [n, D] rows to the rows of `out` at [n] indices, which may repeat."""
     for i in range(len(indices)):
@@ -15,7 +15,7 @@ def add_rows(out: np.ndarray, indices: np.ndarray, rows: np.ndarray) -> None:
             total[k] += row[k]
 
 
-@_kernel
+@kernel
 def multiply(out: np.ndarray, left: np.ndarray, right: np.ndarray, left_ids: np.ndarray, right_ids: np.ndarray) -> None:
     """Write `left[left_ids] * right[right_ids]` to the [n, D] `out`."""
     for i in range(len(out)):
@@ -24,7 +24,7 @@ def multiply(out: np.ndarray, left: np.ndarray, right: np.ndarray, left_ids: np.
             product[k] = a[k] * b[k]
 
 
-@_kernel
+@kernel
 def multiply_back(
     gradient: np.ndarray,
     grad_left: np.ndarray,
@@ -44,7 +44,7 @@ def multiply_back(
             grad_b[k] += grad[k] * a[k]
 
 
-@_kernel
+@kernel
 def dot(out: np.ndarray, rows: np.ndarray, table: np.ndarray, indices: np.ndarray) -> None:
     """Write `rows[t] . table[indices[t, c]]` to the [T, C] `out`."""
     for t in range(len(indices)):
@@ -56,7 +56,7 @@ def dot(out: np.ndarray, rows: np.ndarray, table: np.ndarray, indices: np.ndarra
             out[t, c] = total
 
 
-@_kernel
+@kernel
 def dot_back(
     gradient: np.ndarray,
     grad_rows: np.ndarray,
@@ -76,7 +76,7 @@ def dot_back(
                 grad_other[k] += grad * row[k]
 
 
-@_kernel
+@kernel
 def mlp(out: np.ndarray, rows: np.ndarray, table: np.ndarray, weights: np.ndarray, indices: np.ndarray) -> None:
     """Write `relu(rows[t] + table[indices[t, c]]) . weights[t]` to the [T, C] `out`."""
     for t in range(len(indices)):
@@ -89,7 +89,7 @@ def mlp(out: np.ndarray, rows: np.ndarray, table: np.ndarray, weights: np.ndarra
             out[t, c] = total
 
 
-@_kernel
+@kernel
 def mlp_back(
     gradient: np.ndarray,
     grad_rows: np.ndarray,
@@ -113,7 +113,7 @@ def mlp_back(
                 grad_other[k] += grad_hidden * weight[k]
 
 
-@_kernel
+@kernel
 def adagrad(
     rate: float, eps: float, weight: np.ndarray, accumulator: np.ndarray, rows: np.ndarray, gradient: np.ndarray
 ) -> None:
@@ -128,7 +128,7 @@ def adagrad(
             row[k] -= scale * grad[k]
 
 
-@_kernel
+@kernel
 def offset_and_mask(fill: float, logits: np.ndarray, offsets: np.ndarray, masked: np.ndarray) -> None:
     """Add [N] offsets to each row of the [T, N] logits, and put `fill` where they are masked."""
     value = np.float32(fill)

@@ -78,7 +78,8 @@ class Feed:
         self._collator = build_collator(run.spec, data.catalogue, run.rows, device=device, ranks=world.ranks)
         self.batch_size, history, stored = run.batch_size(stage), settings.data.max_history, run.stores_requests(stage)
         # FiLM makes each request's encoding its own, so only stage 1 shares sequences.
-        causal = isinstance(model.network.encoder, CausalEncoder) and not model.network.interaction.reads_history
+        encoder = model.network.encoder
+        causal = isinstance(encoder, CausalEncoder) and not model.network.interaction.reads_history
         self._shared = causal and stage == "base" and not stored
 
         self._lists, self._negatives, self._retrieved = None, None, None
@@ -99,8 +100,10 @@ class Feed:
             order = EventOrder(history, self._shared, per_user, settings.data.sample, True, later)
             self._stream = training_stream(data, order, *share, mix)
         self.steps_per_epoch = self._stream.steps_per_epoch
-        self._fixed, self._shapes = compiles(run, world), dict[bool, FixedShapes]()
-        if self._fixed and self.steps_per_epoch:
+        fixed, self._shapes = compiles(run, world), dict[bool, FixedShapes]()
+        # Only a CPU gains from a pass for each length, and only if the encoder would otherwise compute on padding.
+        self._one_bucket = fixed or device.type != "cpu" or (encoder is not None and encoder.packs)
+        if fixed and self.steps_per_epoch:
             self._shapes = self._usual_shapes(run, world.ranks, stored)
 
     def _usual_shapes(self, run: Run, ranks: int, stored: bool) -> dict[bool, FixedShapes]:
@@ -138,8 +141,7 @@ class Feed:
             candidates, fallbacks = self._lists.draw(requests, key_of(self._seed, "lists", step))
         shared = self._negatives and self._negatives.draw(requests, key_of(self._seed, "negatives", step), self._device)
         hidden = IdDropout(key_of(self._seed, "hide", step), self._data.hide_rare, self._data.hide_history, self._shown)
-        one_bucket = self._fixed or self._device.type != "cpu"
-        batch = self._collator(requests, self._shared, hidden, True, candidates, shared, one_bucket)
+        batch = self._collator(requests, self._shared, hidden, True, candidates, shared, self._one_bucket)
         if self._shapes:
             batch = self._shapes[self._retrieves_at(step)](batch)
         return Step(batch, self._stream.global_size(step), fallbacks)

@@ -38,7 +38,7 @@ def dtype(request, monkeypatch):
     """The encoder's precision. float32 runs the CPU kernels that training uses; float64 allows a far finer check."""
     if request.param == torch.float64:
         # The CPU recurrence and SR-GNN's adjacency matrix are written for float32 alone.
-        monkeypatch.setattr("quorank.modules.encoders.gru.eager_on_cpu", lambda x: False)
+        monkeypatch.setattr("quorank.data.devices.CPU_LOOPS", False)
         monkeypatch.setattr(torch.Tensor, "float", torch.Tensor.double)
     previous = torch.get_default_dtype()
     torch.set_default_dtype(request.param)
@@ -144,14 +144,21 @@ def test_srgnn_reads_the_graph_of_transitions():
     torch.testing.assert_close(encoder(history), expected)
 
 
+def stock(gru, vectors):
+    layer = torch.nn.GRU(vectors.shape[2], gru.weight_hh_l0.shape[1], batch_first=True)
+    return torch.func.functional_call(layer, dict(gru.named_parameters()), vectors, strict=True)[0]
+
+
+@pytest.mark.parametrize("loops", [True, False])
 @pytest.mark.parametrize("scale", [0.01, 1, 100])
-def test_the_cpu_recurrence_equals_torchs(scale):
+def test_the_recurrence_equals_torchs(monkeypatch, scale, loops):
+    monkeypatch.setattr("quorank.data.devices.CPU_LOOPS", loops)
     torch.manual_seed(0)
-    gru, lengths = GRU(8, 20), torch.tensor([30, 7, 30, 1])
-    history = History((scale * torch.randn(4, 30, 8)).requires_grad_(), lengths, None, None)
-    weights = torch.randn(4, 30, 20) * (history.positions < lengths[:, None])[..., None]
+    gru, lengths = GRU(8, 20), torch.tensor([30, 7, 30, 1, *range(30, 0, -1), 2, 2, 2])
+    history = History((scale * torch.randn(37, 30, 8)).requires_grad_(), lengths, None, None)
+    weights = torch.randn(37, 30, 20) * (history.positions < lengths[:, None])[..., None]
     results = []
-    for states in (gru.states(history), gru(history.vectors)[0]):
+    for states in (gru.states(history), stock(gru, history.vectors)):
         results.append(
             [states * weights, *torch.autograd.grad((states * weights).sum(), [history.vectors, *gru.parameters()])]
         )
@@ -164,7 +171,7 @@ def test_the_recurrence_is_the_same_without_gradients_and_with_frozen_weights(le
     torch.manual_seed(0)
     gru, vectors = GRU(8, 12).requires_grad_(False), torch.randn(len(lengths), 9, 8, requires_grad=True)
     history = History(vectors, torch.tensor(lengths), None, None)
-    ours, theirs = gru.states(history, last_only=True), history.at_last(gru(vectors)[0])
+    ours, theirs = gru.states(history, last_only=True), history.at_last(stock(gru, vectors))
     torch.testing.assert_close(*(torch.autograd.grad(states.square().sum(), vectors) for states in (ours, theirs)))
     with torch.no_grad():
         torch.testing.assert_close(gru.states(history, last_only=True), theirs)
