@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -15,6 +16,15 @@ torch.set_num_threads(1)
 for name in list(os.environ):
     if name.startswith(("SLURM_", "SBATCH_", "WANDB_", "QUORANK_PROFILE")):
         del os.environ[name]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Loading an older export keeps its traced graphs in the user's cache. Downloaded models stay where they are."""
+    os.environ.setdefault(
+        "HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "huggingface")
+    )
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

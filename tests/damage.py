@@ -33,6 +33,7 @@ from quorank.pipelines.features import apply_features
 from quorank.pipelines.rank import rank
 from quorank.pipelines.runs.status import status
 from quorank.pipelines.serving.export import export
+from quorank.pipelines.serving.manifest import ExportManifest
 from quorank.pipelines.settings import settings_from
 from quorank.pipelines.train import train
 
@@ -82,7 +83,9 @@ def evaluated(run, out, split="test"):
 
 
 def exported(run, out):
-    return checksums(export(run, out))
+    """An export's files and manifest, less the place of its training data, which moves with the run."""
+    files, manifest = checksums(export(run, out)), ExportManifest.read(out)
+    return files | {manifest.FILE: manifest.model_dump_json(exclude={"trained_on": {"data"}})}
 
 
 def ranked(model, out):
