@@ -140,7 +140,12 @@ def build_parser() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argum
 
     train = command("train", "Start or resume a run.", "RUN", devices=True, data=Path)
     train.add_argument("--stage", choices=("base", "adapter"), help="Train only this stage.")
-    train.add_argument("--init", type=Path, metavar="RUN", help="Start from this run's base model.")
+    train.add_argument(
+        "--init",
+        type=Path,
+        metavar="RUN",
+        help="Start from this run's model, which is kept if nothing is better. On appended data, train on what is new.",
+    )
     train.add_argument("--refit", type=Path, metavar="RUN", help="Repeat this run's settings and schedule.")
     train.add_argument("--profile", action="store_true", help="Write traces of ten steps into RUN/profile.")
     _add_settings(train)

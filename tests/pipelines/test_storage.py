@@ -120,7 +120,7 @@ def test_a_changed_digit_in_the_history_is_refused_and_the_file_may_be_deleted(r
 
 
 def test_the_curves_outlast_the_history_and_follow_an_older_runs(root, monkeypatch):
-    monkeypatch.setattr("quorank.pipelines.evaluation.report.render_report", lambda *given: json.dumps(given[2]))
+    monkeypatch.setattr("quorank.pipelines.evaluation.evaluate.render_report", lambda *given: json.dumps(given[2]))
     run = root / "log/run"
     rows, stored = read_history(run), Run.open(run).progress().curves
     assert learning_curves(run, []) == rows and learning_curves(run, stored[1:]) == rows[:1] + stored[1:]
