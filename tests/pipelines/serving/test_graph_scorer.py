@@ -77,8 +77,19 @@ def test_an_export_without_graphs_is_traced_once_and_again_if_the_cache_is_damag
     (cached,) = (tmp_path / "cache" / "quorank").iterdir()
     cached.write_bytes(cached.read_bytes()[:-100])
     assert [traces_after_loading(), traces_after_loading()] == [2, 2]
-    monkeypatch.setenv("XDG_CACHE_HOME", str(cached))
+    # This is in the zip file's list of names, which has no checksum.
+    before, _, after = cached.read_bytes().rpartition(b"adapted.onnx")
+    assert before
+    cached.write_bytes(before + b"adapted.onny" + after)
     assert traces_after_loading() == 3
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cached))
+    assert traces_after_loading() == 4
+    # A container's user may have no home.
+    monkeypatch.setenv("XDG_CACHE_HOME", "relative")
+    monkeypatch.setattr("os.path.expanduser", str)
+    monkeypatch.chdir(tmp_path)
+    assert traces_after_loading() == 5
+    assert {path.name for path in tmp_path.iterdir()} == {"older", "cache"}
 
 
 def test_a_request_of_a_batch_scores_as_it_does_alone(model):
