@@ -37,8 +37,9 @@ class RivalAdapter(nn.Module):
             leanings[score - 1, -1] = -16.0
         self.leanings = nn.Parameter(leanings)
         bounds = torch.tensor([*(-step for step in reversed(_STEPS)), 0, *_STEPS])
-        self.low, self.high = nn.Buffer(bounds[:-1], persistent=False), nn.Buffer(bounds[1:], persistent=False)
-        self.of_differences = nn.Linear(compared * (_HEADS * len(self.low) + 1), 2 * dim)
+        self.slopes = nn.Buffer(1 / bounds.diff(), persistent=False)
+        self.middles = nn.Buffer((bounds[:-1] * self.slopes + 0.5).repeat(compared * _HEADS), persistent=False)
+        self.of_differences = nn.Linear(compared * (_HEADS * len(self.slopes) + 1), 2 * dim)
         self.of_self, self.of_summary = nn.Linear(dim, 2 * dim), nn.Linear(_HEADS * dim, 2 * dim)
         self.dropout, self.hidden, self.out = Dropout(dropout), nn.Linear(2 * dim, dim), nn.Linear(dim, objectives)
         nn.init.zeros_(self.out.weight)
@@ -50,9 +51,10 @@ class RivalAdapter(nn.Module):
         compared = torch.cat([numbers, scores], 2)
         logits = self.weigh(encoded) + compared @ self.leanings
         weights = logits.masked_fill(~mask[..., None], -1e9).softmax(1).transpose(1, 2)
-        differences = (compared[:, :, None] - (weights @ compared)[:, None]).flatten(2)[..., None]
-        ramps = (differences.clamp(self.low, self.high) - self.low) / (self.high - self.low) - 0.5
-        hidden = self.of_differences(torch.cat([ramps.flatten(2), _standing(compared.detach(), mask)], 2))
+        differences = (compared[:, :, None] - (weights @ compared)[:, None]).flatten(2)
+        # Only the product has the few steps as its innermost loop, which is slow.
+        ramps = ((differences[..., None] * self.slopes).flatten(2) - self.middles).clamp(-0.5, 0.5)
+        hidden = self.of_differences(torch.cat([ramps, _standing(compared.detach(), mask)], 2))
         hidden = hidden + self.of_self(encoded) + self.of_summary((weights @ encoded).flatten(1))[:, None]
         return self.out(self.hidden(self.dropout(hidden.relu())).relu())
 

@@ -212,7 +212,7 @@ class Ranker(ExportedModel):
         found, together, seen = {}, {}, []
         for number, request in enumerate(requests):
             names = [name for name in own_list_columns(self.featurizer.encoder) if request.get(name) is not None]
-            if self.manifest.spec.retrieves and not names and (simple := reader.quickly(request)):
+            if self.manifest.spec.retrieves and not names and (simple := reader.quickly({**request, CANDIDATES: []})):
                 together[number] = simple
                 seen.append(np.zeros(0, np.int32) if wanted.keep_seen else reader.seen(request))
                 continue
@@ -418,7 +418,8 @@ def _users_of(requests: pa.Table) -> dict[str, Cells]:
 
 def _best_first(scores: np.ndarray) -> np.ndarray:
     """Argsort each row stably, as a plain sort of keys that hold score and index, which NumPy vectorises."""
-    bits = (0 - np.fmax(scores, -np.inf)).view(np.int32).astype(np.int64)
-    keys = np.where(bits < 0, bits ^ 0x7FFFFFFF, bits) << 32 | np.arange(scores.shape[1])
+    bits = (0 - np.fmax(scores, -np.inf)).view(np.int32)
+    # The bits of negative floats are in reverse order.
+    keys = (bits ^ (bits >> 31 & 0x7FFFFFFF)).astype(np.int64) << 32 | np.arange(scores.shape[1])
     keys.sort(1)
     return keys & 0xFFFFFFFF

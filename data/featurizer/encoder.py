@@ -13,7 +13,7 @@ from ..io.cells import Cells
 from ..jagged import Jagged
 from ..requests import Values
 from ..schema import GAP, ITEM, USER, Feature, Schema, Scope
-from ..tally import add_to
+from ..tally import add_all
 from ..vocabulary import UNKNOWN
 from .ids import IdLookup
 
@@ -73,10 +73,10 @@ class CellEncoder:
 
     def count(self, scope: Scope, column: str, given: int, known: int) -> None:
         """Add so many of a column's values to the tally."""
-        add_to(self.tally, f"unknown values of {column}", given - known)
+        counts = [(f"unknown values of {column}", given - known)]
         if scope != "request":
-            add_to(self.tally, f"{scope} values of {column}", given)
-            add_to(self.tally, f"known {scope} values of {column}", known)
+            counts += (f"{scope} values of {column}", given), (f"known {scope} values of {column}", known)
+        add_all(self.tally, counts)
 
 
 def matches_of(feature: Feature, cells: Cells, indices: Jagged) -> tuple[np.ndarray, np.ndarray]:

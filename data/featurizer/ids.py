@@ -52,7 +52,7 @@ class IdLookup:
 
     def __init__(self, vocabulary: Vocabulary, codes: bool) -> None:
         self._vocabulary, self._codes = vocabulary, codes
-        self._remembered = Remembered(self._of_values, np.int32)
+        self._remembered = Remembered(self.afresh, np.int32)
         self._by_integer = np.zeros(_SMALL, np.int32)
         """One more than the index of each small integer that it has met. Only the pages in use take memory."""
 
@@ -67,7 +67,8 @@ class IdLookup:
         distinct = pc.dictionary_encode(pa.chunked_array(ids).combine_chunks(), null_encoding="encode")
         return self._vocabulary.encode(as_text(distinct.dictionary, what, self._codes))[np.asarray(distinct.indices)]
 
-    def _of_values(self, ids: list[Any], column: str) -> np.ndarray:
+    def afresh(self, ids: list[Any], column: str) -> np.ndarray:
+        """Return the index of each Python id, and remember none."""
         if len(ids) < _WORTH_ARROW and (texts := plain_texts(ids)) is not None:
             return np.array([UNKNOWN if text is None else self._vocabulary.index_of(text) for text in texts])
         return self(id_array(ids), column)
@@ -85,7 +86,7 @@ class IdLookup:
             if set(map(type, new)) != {int}:
                 return None
             # True and False would pass for 1 and 0, so only the dictionary holds those two.
-            indices = self._remembered(new, column) if max(new) < 2 else self._of_values(new, column)
+            indices = self._remembered(new, column) if max(new) < 2 else self.afresh(new, column)
             found[absent] = indices + 1
             self._by_integer[numbers[absent]] = found[absent] * (numbers[absent] > 1)
         return found - 1

@@ -23,7 +23,7 @@ from .encoder import matches_of
 from .featurizer import Featurizer
 from .histories import HISTORY, HISTORY_TIME, USER_ID
 from .ids import id_array
-from .remembered import Remembered, cells_of, plain_keys, plain_numbers
+from .remembered import Remembered, cells_of, plain_keys, plain_numbers, remembering
 from .values import plain_value, plain_values, require_list
 
 _ZERO = np.zeros(1, np.int32)
@@ -52,7 +52,8 @@ class OneRequest:
         self._featurizer, self._encoder, self._schema = featurizer, featurizer.encoder, featurizer.schema
         self._item, self._user = self._schema.feature(ITEM), self._schema.feature(USER)
         self._item_keys = Remembered(partial(self._keys, self._item), np.uint64)
-        self._user_keys = Remembered(partial(self._keys, self._user), np.uint64)
+        self._user_key = remembering(lambda user: self._keys(self._user, [user])[0])
+        self._user_index = remembering(lambda user: int(self._encoder.users.afresh([user], USER_ID)[0]))
         self._says_none = Remembered(self._are_words_for_none, np.bool_)
         features = [*self._encoder.features["request"], *self._encoder.features["candidate"]]
         self._numeric = {f.name: NumberReader(f.edges, f.knots) for f in features if f.kind == "numeric"}
@@ -100,17 +101,18 @@ class OneRequest:
         log = featurizer.log
         moment = np.inf if log is None else _moment(request.get(str(self._schema.time)), log.format)
         items = encoder.items(candidates, CANDIDATES)
-        if moment is None or self._repeats(items, candidates):
+        keys = self._item_keys(candidates) if self._schema.statistics else None
+        if moment is None or self._repeats(items, candidates, keys):
             return None
-        users = None if user is None else encoder.users([user], USER_ID)
+        users = None if user is None else np.array([self._user_index(user)], np.int32)
         features: dict[Scope, Values] = {"event": {}, "candidate": self._encode("candidate", request, None)}
         if logged is None:
             assert history is not None
             recent = encoder.items(history[-featurizer.max_history :], HISTORY)
             offsets, past_events = np.array([0, len(recent)]), np.array([len(history)])
-            features["request"] = self._encode("request", request, None)
+            features["request"], past = self._encode("request", request, None), None
         else:
-            histories = logged.one(self._user_keys([user])[0], moment)
+            histories = logged.one(self._user_key(user), moment)
             recent, offsets, past_events = (
                 histories.sequences.values,
                 histories.sequences.offsets,
@@ -121,11 +123,13 @@ class OneRequest:
             if gaps is not None and moment == np.inf and len(recent):
                 gaps = np.array([featurizer.usual_gap])
             features |= {"event": histories.values, "request": self._encode("request", request, gaps)}
-            if histories.past is not None:
-                features["candidate"][STATISTICS] = featurizer.statistics.one(
-                    histories.past, moment, self._item_keys(candidates), items, features["request"], featurizer.tally
-                )
+            past = histories.past
+        # This refuses too many candidates, so it comes before the work on each.
         featurizer.count(users, recent, offsets[1:], items, len(items))
+        if past is not None and keys is not None:
+            features["candidate"][STATISTICS] = featurizer.statistics.one(
+                past, moment, keys, items, features["request"], featurizer.tally
+            )
         user_index, labels = _ZERO if users is None else users, np.zeros((1, len(items)), np.int8)
         return Requests(
             Jagged(recent, offsets), _ZERO, offsets[1:], user_index, items[None], labels, _ZERO, past_events, features
@@ -138,7 +142,7 @@ class OneRequest:
             return self._encoder.items(request[HISTORY], HISTORY)
         moment = _moment(request.get(str(self._schema.time)), log.format)
         assert moment is not None
-        return logged.items_before(self._user_keys([request[USER_ID]])[0], moment)
+        return logged.items_before(self._user_key(request[USER_ID]), moment)
 
     def _is_plain(self, request: Mapping[str, Any], candidates: int) -> bool:
         """Tell whether it has all that it needs, as lists, and carries no times, which have many rules."""
@@ -155,12 +159,9 @@ class OneRequest:
             return False
         return all(type(values := request.get(name)) is list and len(values) == candidates for name in self._lists)
 
-    def _repeats(self, items: np.ndarray, ids: list[Any]) -> bool:
-        ordered = np.sort(items)
-        if not np.count_nonzero(ordered[1:] == ordered[:-1]):
-            return False
-        # Unknown items share an index, and only their ids tell them apart.
-        return len(set(self._item_keys(ids).tolist())) < len(ids)
+    def _repeats(self, items: np.ndarray, ids: list[Any], keys: np.ndarray | None) -> bool:
+        # Unknown items share an index, and only their keys tell them apart.
+        return _any_equal(items) and _any_equal(self._item_keys(ids) if keys is None else keys)
 
     def _keys(self, feature: Feature, ids: list[Any]) -> np.ndarray:
         keys = plain_keys([str(own) if type(own) is int else own for own in ids], exact=True)
@@ -203,6 +204,12 @@ class OneRequest:
             if feature.knots:
                 numbers.append(np.where(indices, reader.ranks(floats), 0)[:, None])
         return encoded | {NUMBERS: np.concatenate(numbers, 1, dtype=np.float32)} if numbers else encoded
+
+
+def _any_equal(values: np.ndarray) -> bool:
+    ordered = values.copy()
+    ordered.sort()
+    return bool(np.count_nonzero(ordered[1:] == ordered[:-1]))
 
 
 def _moment(time: Any, known: LogFormat) -> float | None:

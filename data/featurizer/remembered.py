@@ -3,8 +3,9 @@
 import re
 import struct
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from types import NoneType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,8 @@ import pyarrow as pa
 from ..errors import QuorankError
 from ..features.columns import MISSING, text_key
 
-_MOST_REMEMBERED, _LONGEST_REMEMBERED = 500_000, 200
+T = TypeVar("T")
+_MOST_REMEMBERED, _MOST_SINGLES, _LONGEST_REMEMBERED = 500_000, 200_000, 200
 _PLAIN_TEXT = re.compile(r"(?!.*\.0)[!-~]([ -~]{0,62}[!-~])?")
 """Short text that `as_text` leaves as it is."""
 _NUMBERS = {int, float}
@@ -51,6 +53,17 @@ class Remembered:
             results, size = self._read(new, *more).astype(self._dtype).tobytes(), self._dtype.itemsize
             known.update({value: results[size * n : size * (n + 1)] for n, value in enumerate(new)})
         return np.frombuffer(b"".join(map(known.__getitem__, values)), self._dtype)
+
+
+def remembering(read: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Do as `Remembered` does for a reader of one value. A value that is new costs far less here."""
+    cached = lru_cache(_MOST_SINGLES)(read)
+
+    def remembered(value: Any) -> T:
+        is_plain = type(value) is int or (type(value) is str and len(value) <= _LONGEST_REMEMBERED)
+        return cached(value) if is_plain else read(value)
+
+    return remembered
 
 
 def cells_of(values: Sequence[Any], name: str) -> pa.Array:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import onnxruntime
@@ -43,9 +43,11 @@ class _Session:
         self._arrays = {name: stored.array(name) for name in inputs if stored.has_array(name)}
         self._inputs = [name for name in inputs if name not in self._arrays]
         self.outputs = [value.name for value in self._session.get_outputs()]
+        # The public `run` checks every input in Python first, which the runtime then does again.
+        self._run = cast(Any, self._session)._sess.run
 
     def __call__(self, given: Mapping[str, np.ndarray]) -> Any:
-        return self._session.run(self.outputs, {name: given[name] for name in self._inputs} | self._arrays)
+        return self._run(self.outputs, {name: given[name] for name in self._inputs} | self._arrays, None)
 
 
 class _Held(NamedTuple):
@@ -79,7 +81,7 @@ class _ItemRows:
         """Return the rows by name, and where the items of the histories and the candidates are among them."""
         items, held = np.concatenate([history, candidates], None), self._held
         slots = held.slots.take(items)
-        if _ABSENT in slots:
+        if slots[slots.argmin()] == _ABSENT:
             held = self._with(items)
             slots = held.slots.take(items)
         past, offered = slots[: history.size].reshape(history.shape), slots[history.size :].reshape(candidates.shape)

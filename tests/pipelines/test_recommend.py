@@ -421,3 +421,9 @@ def test_only_an_earlier_output_of_the_same_kind_is_replaced(shop, tmp_path):
         with pytest.raises(QuorankError, match="not an earlier output of recommend"):
             recommend(shop.models["dot"], requests, out)
         assert Path(out).read_bytes() == before
+
+
+def test_recommending_ignores_the_candidates_of_a_request_that_was_meant_for_ranking(shop):
+    ranker = Ranker.load(shop.models["dot"])
+    requests = [{"history": [3, 15], "candidates": candidates} for candidates in (None, [4, 5], [6])]
+    assert [own.ranked for own in ranker.recommend_many(requests)] == [ranker.recommend([3, 15]).ranked] * 3
