@@ -10,7 +10,7 @@ import numpy as np
 from numba.typed.typedlist import List
 
 from ..compiled import njit
-from ..hashing import mix
+from ..hashing import mix, slot_of
 from ..requests import RANK_BOUND
 from .timeline import LAST, Timeline, build_timeline, read_timeline, visits_before
 
@@ -18,6 +18,7 @@ NOTHING, BY_USER, BY_ITEM, BY_CONTEXT, BY_ATTRIBUTE = range(5)
 _PRIOR_EVENTS = 4
 """A mean is drawn towards the training mean as by so many events."""
 _NEVER_VISITED = 10
+_RECENT_KEYS = 256
 
 Compiled = Any
 """This is a list that compiled code reads without converting its elements."""
@@ -126,25 +127,43 @@ def describe(
     `shared` has a timeline for each family without a user, and then again for each further part of the events.
     """
     result = np.zeros((len(shared_times), groupings[len(groupings) - 1].stop), np.float32)
-    of_user = read_timeline(of_users[0], candidates[0], candidates[3])
-    own, other, others = 0, 0, len(groupings) - len(of_users)
+    all_visits, own, other, others = np.zeros(0), 0, 0, len(groupings) - len(of_users)
     for grouping in groupings:
         keys, owners = keys_and_owners(grouping, candidates)
         with_user = grouping.first == BY_USER or grouping.last == BY_USER
-        times = _taken(candidates[3] if with_user else shared_times, owners)
+        keys, times, firsts, places = _once_each(keys, candidates[3] if with_user else shared_times, owners)
+        found = np.empty((len(keys), grouping.stop - grouping.start), np.float32)
+        totals, visits, latest = read_timeline(of_users[own] if with_user else shared[other], keys, times)
         if with_user:
-            totals, visits, latest = read_timeline(of_users[own], keys, times) if own else of_user
-            _add_visits(grouping, of_users[0], candidates[0], of_user[1], visits, latest, owners, result)
+            all_visits = all_visits if own else _taken(visits, places)
+            _set_visits(grouping, of_users[0], candidates[0], all_visits, visits, latest, firsts, found)
             own += 1
         else:
-            totals, visits, latest = read_timeline(shared[other], keys, times)
             for part in range(other + others, len(shared), others):
                 _add_part(shared[part], keys, times, totals, latest)
             other += 1
-        _add_totals(grouping, totals, times, latest, owners, result)
-        if len(owners) > len(result):
-            _average(grouping, owners, result)
+        _set_totals(grouping, totals, times, latest, found)
+        _spread(found, places, owners, grouping.start, result)
     return result
+
+
+@njit(nogil=True, cache=True)
+def _once_each(
+    keys: np.ndarray, moments: np.ndarray, owners: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Drop most repeats of a key at a time, since a request's candidates share their user and many attributes.
+
+    Return the keys that are left, their times and owners, and where each given key is among them.
+    """
+    kept, times, firsts = np.empty_like(keys), np.empty(len(keys)), np.empty_like(owners)
+    places, recent, count = np.empty_like(owners), np.full(_RECENT_KEYS, -1, np.int32), 0
+    for row, key in enumerate(keys):
+        slot, time = slot_of(key, _RECENT_KEYS), moments[owners[row]]
+        if recent[slot] < 0 or kept[recent[slot]] != key or times[recent[slot]] != time:
+            kept[count], times[count], firsts[count], recent[slot] = key, time, owners[row], count
+            count += 1
+        places[row] = recent[slot]
+    return kept[:count], times[:count], firsts[:count], places
 
 
 @njit(nogil=True, cache=True)
@@ -164,27 +183,25 @@ def _log1p(value: Any) -> np.float32:
 
 
 @njit(nogil=True, cache=True, error_model="numpy")
-def _add_totals(
-    grouping: Grouping, totals: np.ndarray, times: np.ndarray, latest: np.ndarray, owners: np.ndarray, out: np.ndarray
-) -> None:
-    """Add the counts, the means and the time since the last event."""
+def _set_totals(grouping: Grouping, totals: np.ndarray, times: np.ndarray, latest: np.ndarray, out: np.ndarray) -> None:
+    """Write the counts, the means and the time since the last event."""
     priors, rates, width = grouping.priors, grouping.rates, 1 + len(grouping.priors)
-    for row, owner in enumerate(owners):
-        out[owner, grouping.start] += _log1p(totals[row, 0])
+    for row in range(len(out)):
+        out[row, 0] = _log1p(totals[row, 0])
         for decayed in range(grouping.half_lives):
-            out[owner, grouping.start + 1 + decayed] += _log1p(totals[row, width + decayed])
-        count, column = 0, grouping.start + 1 + grouping.half_lives
+            out[row, 1 + decayed] = _log1p(totals[row, width + decayed])
+        count, column = 0, 1 + grouping.half_lives
         while count < len(rates):
             weight = np.float32(1e-3 if rates[count] == LAST else _PRIOR_EVENTS)
             share = np.float32(1) / (totals[row, count] + weight)
             for signal in range(len(priors)):
-                out[owner, column + signal] += (totals[row, count + 1 + signal] + weight * priors[signal]) * share
+                out[row, column + signal] = (totals[row, count + 1 + signal] + weight * priors[signal]) * share
             count, column = count + width + (0 if count else grouping.half_lives), column + len(priors)
-        out[owner, column] += _log1p(grouping.time_scale * min(times[row] - latest[row], grouping.never))
+        out[row, column] = _log1p(grouping.time_scale * min(times[row] - latest[row], grouping.never))
 
 
 @njit(nogil=True, cache=True)
-def _add_visits(
+def _set_visits(
     grouping: Grouping,
     of_user: Timeline,
     users: np.ndarray,
@@ -197,24 +214,27 @@ def _add_visits(
     """A visit is a distinct time at which the user has events, such as a basket."""
     if grouping.last == BY_USER:
         for row in range(len(out)):
-            out[row, grouping.stop - 1] = _log1p(visits[row])
+            out[row, -1] = _log1p(visits[row])
         return
     before_latest = visits_before(of_user, users, owners, latest)
     for row, owner in enumerate(owners):
-        since = _log1p(all_visits[owner] - before_latest[row] - 1) if visits[row] else _NEVER_VISITED
-        out[owner, grouping.stop - 2] += since
-        out[owner, grouping.stop - 1] += visits[row] / max(all_visits[owner], 1)
+        out[row, -2] = _log1p(all_visits[owner] - before_latest[row] - 1) if visits[row] else _NEVER_VISITED
+        out[row, -1] = visits[row] / max(all_visits[owner], 1)
 
 
 @njit(nogil=True, cache=True, error_model="numpy")
-def _average(grouping: Grouping, owners: np.ndarray, out: np.ndarray) -> None:
-    """An item with several values gets the mean of their statistics."""
-    first = 0
-    for row in range(1, len(owners) + 1):
-        if row == len(owners) or owners[row] != owners[first]:
-            for column in range(grouping.start, grouping.stop):
-                out[owners[first], column] /= np.float32(row - first)
-            first = row
+def _spread(found: np.ndarray, places: np.ndarray, owners: np.ndarray, start: int, out: np.ndarray) -> None:
+    """Give each owner its keys' statistics, from column `start` on. An item with several values gets their mean."""
+    # Unsigned indices need no check for a negative one, so the loops vectorise.
+    first, offset, width = 0, np.uint64(start), np.uint64(found.shape[1])
+    for row, owner in enumerate(owners):
+        place = places[row]
+        for column in range(width):
+            out[owner, offset + column] += found[place, column]
+        if row + 1 == len(owners) or owners[row + 1] != owner:
+            for column in range(width if row > first else np.uint64(0)):
+                out[owner, offset + column] /= np.float32(row + 1 - first)
+            first = row + 1
 
 
 @njit(nogil=True, cache=True, fastmath={"nnan", "nsz"})

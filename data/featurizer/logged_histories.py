@@ -94,8 +94,9 @@ class LoggedHistories:
 
     def _count(self, rows: np.ndarray) -> None:
         if self._matched:
-            sums = self._events.values[_MATCHES].take(rows, 0).sum(0).reshape(-1, 2, 1)
-            self._encoder.count_values("event", dict(zip(self._matched, map(tuple, sums), strict=True)), slice(None))
+            sums = self._events.values[_MATCHES].take(rows, 0).sum(0).reshape(-1, 2).tolist()
+            for column, (given, known) in zip(self._matched, sums, strict=True):
+                self._encoder.count("event", column, given, known)
 
     def _subjects(self, rows: np.ndarray) -> tuple[Subjects, np.ndarray]:
         events = self._events.values
