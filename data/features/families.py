@@ -148,6 +148,19 @@ def describe(
 
 
 @njit(nogil=True, cache=True)
+def describe_after(
+    groupings: Compiled,
+    events: Columns,
+    amounts: np.ndarray,
+    shared: Compiled,
+    candidates: Columns,
+    shared_times: np.ndarray,
+) -> np.ndarray:
+    """Describe candidates given their user's events. Handing the timelines through Python would be slow."""
+    return describe(groupings, timelines_of_user(groupings, events, amounts), shared, candidates, shared_times)
+
+
+@njit(nogil=True, cache=True)
 def _once_each(
     keys: np.ndarray, moments: np.ndarray, owners: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:

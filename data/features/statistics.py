@@ -25,6 +25,7 @@ from .families import (
     Grouping,
     compiled_list,
     describe,
+    describe_after,
     keys_and_owners,
     timelines_of_user,
     to_ranks,
@@ -130,6 +131,13 @@ class HistoryStatistics:
         The families without a user are read at `shared_times`.
         """
         return describe(self._compiled, of_users, shared, self._columns(candidates), shared_times.astype(float))
+
+    def read_after(
+        self, events: Subjects, amounts: np.ndarray, shared: Compiled, candidates: Subjects, shared_times: np.ndarray
+    ) -> np.ndarray:
+        """Do what `of_users` and `read` do, in one call."""
+        past, offered = self._columns(events), self._columns(candidates)
+        return describe_after(self._compiled, past, amounts, shared, offered, shared_times.astype(float))
 
     def raw(self, timelines: Timelines, candidates: Subjects) -> np.ndarray:
         """Read every family at the candidates' own times."""

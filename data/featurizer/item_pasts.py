@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..compiled import njit
 from ..features.families import Compiled
 from ..features.statistics import HistoryStatistics, Timelines
 from ..features.subjects import Subjects
@@ -21,6 +22,17 @@ class _Parts(NamedTuple):
     bounds: list[int]
     timelines: list[Timelines]
     compiled: Compiled
+
+
+@njit(nogil=True, cache=True)
+def _stopped(moments: np.ndarray, latest: np.ndarray, until: float, now: float, silence: float) -> np.ndarray:
+    """Hold each moment to a silence after the latest known event: the log's, or else the stored state's last."""
+    stopped = np.empty(len(moments))
+    for at, moment in enumerate(moments):
+        only_stored = moment > until and not until <= latest[at] < moment
+        stop = now if np.isinf(moment) else (until if only_stored else latest[at]) + silence
+        stopped[at] = min(moment, np.nextafter(stop, np.inf))
+    return stopped
 
 
 class ItemPasts:
@@ -50,10 +62,8 @@ class ItemPasts:
             # With no earlier event this is the last of all, which stops no clock.
             latest = times[times.searchsorted(moments) - 1] if len(times) else np.full(len(moments), np.inf)
             now = self._now
-        until = self._spec.until
-        latest = np.where((moments > until) & ((latest < until) | (latest >= moments)), until, latest)
-        stop = np.where(np.isinf(moments), now, latest + (0 if self._log is None else self._spec.silence))
-        return np.minimum(moments, np.nextafter(stop, np.inf))
+        silence = 0 if self._log is None else self._spec.silence
+        return _stopped(moments.astype(float), latest, float(self._spec.until), float(now), float(silence))
 
     def timelines(self, early: bool) -> Compiled:
         """Return what a request reads. The stored state holds an `early` one's future, so that reads the log alone."""

@@ -74,5 +74,6 @@ class RequestStatistics:
         candidates = Subjects(
             past.users[owner], items, indices, np.full(len(items), moment), self._context(values, owner)
         )
-        of_user, shared = statistics.of_users(past.events, past.amounts), self._items.timelines(bool(early[0]))
-        return statistics.normalised(statistics.read(of_user, shared, candidates, shared_moment[owner]))
+        shared = self._items.timelines(bool(early[0]))
+        raw = statistics.read_after(past.events, past.amounts, shared, candidates, shared_moment[owner])
+        return statistics.normalised(raw)
