@@ -13,7 +13,7 @@ from ..data.errors import QuorankError
 from .model_source import ModelSource
 from .server.settings import MAX_WAITING, ServerSettings
 
-_NEEDED = ("starlette", "uvicorn", "prometheus_client")
+_NEEDED = ("starlette", "uvicorn", "httptools", "prometheus_client")
 _IDLE_SECONDS = 75
 """A connection stays open for longer than a proxy keeps it, or the proxy would now and then write to a closed one."""
 _STOP_SECONDS = 20
@@ -46,6 +46,7 @@ def serve(
     import uvicorn
 
     from .server.app import Api
+    from .server.protocol import BoundedHeads
     from .server.service import Service
 
     source = ModelSource(Path(model), items, text_model, allow_code)
@@ -56,6 +57,7 @@ def serve(
             access_log=False,
             proxy_headers=False,
             server_header=False,
+            http=BoundedHeads,
             ws="none",
             limit_concurrency=4 * MAX_WAITING,
             timeout_keep_alive=_IDLE_SECONDS,

@@ -16,6 +16,8 @@ from ..moments import moment_starts
 from ..schema import PREFIXES, Feature
 from .columns import MISSING, keys_of
 
+_EXACT_IN_FLOAT32 = 2**24
+
 
 def cell_keys(cells: Cells, name: str) -> np.ndarray:
     """Hash each cell, which may hold a list, to 64 bits. The missing values of a list do not count."""
@@ -29,14 +31,20 @@ def cell_keys(cells: Cells, name: str) -> np.ndarray:
     return keys
 
 
-def value_keys(feature: Feature, cells: Cells) -> np.ndarray:
-    """Hash each cell of a feature by its value, so that the numbers `31` and `31.00` have one key."""
+def value_keys(feature: Feature, cells: Cells, rounded: bool = False) -> np.ndarray:
+    """Hash each cell of a feature by its value, so that the numbers `31` and `31.00` have one key.
+
+    If they are `rounded`, so have `0.1` and the float32 that a file holds for it. Whole numbers stay apart.
+    """
     what = f"{PREFIXES[feature.scope]} column {feature.column!r}"
     if pa.types.is_nested(cells.type.value_type if is_list(cells) else cells.type):
         raise QuorankError(f"{what} has type {cells.type}; a feature holds text, numbers or lists of them")
     if feature.kind == "numeric":
-        # Adding zero turns -0.0 into 0.0.
-        numbers = numbers_of(cells, what) + 0.0
+        numbers = np.array(numbers_of(cells, what))
+        if rounded:
+            small = abs(numbers) < _EXACT_IN_FLOAT32
+            numbers[small] = numbers[small].astype(np.float32)
+        numbers += 0.0  # This turns -0.0 into 0.0.
         return np.where(np.isnan(numbers), MISSING, ~numbers.view(np.uint64))
     return cell_keys(split_cells(cells, feature.separator, what) if feature.kind == "multi" else cells, feature.column)
 
@@ -48,7 +56,7 @@ def duplicate_events(pairs: np.ndarray, times: np.ndarray, features: Iterable[tu
 
 def event_marks(pairs: np.ndarray, features: Iterable[tuple[Feature, Cells]]) -> np.ndarray:
     """Hash all that tells events of one time apart: the 64-bit key of user and item, and the features."""
-    return reduce(combined, [value_keys(feature, cells) for feature, cells in features], pairs)
+    return reduce(combined, [value_keys(feature, cells, rounded=True) for feature, cells in features], pairs)
 
 
 def copies(marks: np.ndarray, times: np.ndarray) -> np.ndarray:

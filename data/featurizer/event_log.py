@@ -37,7 +37,7 @@ def read_times(cells: Cells, what: str, known: LogFormat, of_requests: bool = Fa
     if times.null_count == len(times):
         return times, known
     # Not the highest, which may be a stray in the year 9999.
-    latest = float(abs(np.median(times.drop_null())))
+    latest = float(np.median(np.abs(times.drop_null())))
     if known.dates not in (None, clock.dates) or not (clock.dates or same_units(latest, known.latest or latest)):
         expected = "dates" if known.dates else f"numbers like {known.latest:.0f}" if known.latest else "numbers"
         raise QuorankError(f"{what} gives times in other units than the model's log, which has {expected}")

@@ -122,7 +122,8 @@ class PostedWriter:
 
     def _file_for(self, header: str) -> BinaryIO:
         day = dt.datetime.now(dt.UTC).date().isoformat()
-        if self._file is None or self._begun != (day, header):
+        # What went to a file that has been deleted or moved would be acknowledged, and never read.
+        if self._file is None or self._begun != (day, header) or not Path(self._file.name).exists():
             numbers = [int(path.name[:8]) for path in posted_files(self.folder)]
             path = self.folder / f"{max(numbers, default=0) + 1:08}-{day}.jsonl"
             write_text(path, header)

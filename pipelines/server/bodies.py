@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, NotRequired
 
-from pydantic import Field, GetPydanticSchema, StrictBool, TypeAdapter, ValidationError
+from pydantic import AliasChoices, Field, GetPydanticSchema, StrictBool, TypeAdapter, ValidationError
 from pydantic_core import CoreSchema, core_schema
 from typing_extensions import TypedDict
 
@@ -55,6 +55,8 @@ _SCALAR = _either("text, a finite number, true, false or null", *_SCALARS)
 _SEVERAL = _either(
     "a value or a list of values", *_SCALARS, core_schema.list_schema(core_schema.union_schema(list(_SCALARS)))
 )
+_WEIGHT = Annotated[float, Field(strict=True, ge=-1e15, le=1e15)]
+"""A larger one could make a score too large for float32."""
 _STORED = {
     "text": Any,
     "number": _either("a finite number or null", *_NUMBERS),
@@ -63,14 +65,19 @@ _STORED = {
 }
 
 
+def _object(required: Mapping[str, Any], optional: Mapping[str, Any], extra: str) -> Any:
+    fields = {name: NotRequired[kind] for name, kind in optional.items()} | dict(required)
+    kind: Any = TypedDict("Body", fields)  # pyright: ignore[reportArgumentType, reportGeneralTypeIssues]
+    kind.__pydantic_config__ = {"extra": extra}
+    return kind
+
+
 class BodyType:
     """This checks one kind of JSON object. A field that it neither knows nor is told to ignore is a mistake."""
 
     def __init__(self, required: Mapping[str, Any], optional: Mapping[str, Any], ignored: Collection[str] = ()) -> None:
         self.required, self.names, self.ignored = set(required), {*required, *optional}, set(ignored)
-        fields = {name: NotRequired[kind] for name, kind in optional.items()} | dict(required)
-        self.type: Any = TypedDict("Body", fields)  # pyright: ignore[reportArgumentType]
-        self.type.__pydantic_config__ = {"extra": "allow"}
+        self.type = _object(required, optional, extra="allow")
         self.adapter: TypeAdapter[Body] = TypeAdapter(self.type)
 
     def read(self, content: bytes | bytearray) -> Body:
@@ -120,13 +127,12 @@ def _outcomes(featurizer: Featurizer) -> list[str]:
 
 def rank_body(featurizer: Featurizer) -> BodyType:
     """Make the type of a request to rank candidates, or to score a wide table's rows."""
-    options = {"adapter": StrictBool, "blend": dict[str, Annotated[float, Field(strict=True, allow_inf_nan=False)]]}
+    options = {"adapter": StrictBool, "blend": dict[str, _WEIGHT]}
     if featurizer.packed:
         lists = featurizer.schema.named("multi")
         columns = [*featurizer.required(as_rows=True), *featurizer.packed.history]
-        row = BodyType({}, {name: _SEVERAL if name in lists else _SCALAR for name in columns})
-        row.type.__pydantic_config__ = {"extra": "ignore"}
-        return BodyType({ROWS: _list(row.type, MAX_LISTED)}, options)
+        row = _object({}, {name: _SEVERAL if name in lists else _SCALAR for name in columns}, extra="ignore")
+        return BodyType({ROWS: _list(row, MAX_LISTED)}, options)
     required, optional = _request_fields(featurizer)
     required[CANDIDATES] = _list(_ID, MAX_LISTED)
     required |= {f"candidate_{f.column}": _list(_cell(f), MAX_LISTED) for f in featurizer.encoder.features["candidate"]}
@@ -149,6 +155,8 @@ def event_body(posted: PostedEvents) -> BodyType:
         for name, kind in posted.kinds.items()
     }
     fields |= dict.fromkeys(posted.ids, _ID) | {posted.time: _TIME}
+    for name, alias in posted.aliases.items():
+        fields[name] = Annotated[fields[name], Field(validation_alias=AliasChoices(name, alias))]
     return BodyType({name: fields.pop(name) for name in posted.required}, fields)
 
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 from ...data.errors import QuorankError
 from ...data.featurizer.event_log import EventLog
 from ...data.featurizer.histories import HISTORY, USER_ID
+from ...data.featurizer.one_request import Featurized
 from ...data.featurizer.posted_events import PostedEvents
 from ...data.io.cells import CANDIDATES
 from ...data.requests import Values
@@ -19,9 +20,9 @@ from ...data.schema import USER
 from ...data.settings import RequestFormat
 from ..model_source import ModelSource
 from ..ranker import Ranker
-from ..table_ranker import TableRanker
+from ..table_ranker import FeaturizedRows, TableRanker
 from .bodies import EVENTS, ROWS, Body, BodyType, Refusal, event_body, events_body, rank_body, recommend_body
-from .settings import ServerSettings
+from .settings import MAX_PADDED, ServerSettings
 
 RANK, RECOMMEND, POST_EVENTS = "/rank", "/recommend", "/events"
 
@@ -49,6 +50,7 @@ class ServedModel:
             self.bodies[POST_EVENTS] = events_body(self._event)
         self.has_recommended = False
         self._history_lists = [name for name in featurizer.list_columns(False, False, False) if name != HISTORY]
+        self._multi_valued = [feature for feature in featurizer.schema.of("candidate") if feature.multi]
         self._optional = dict.fromkeys([*featurizer.columns_of["request"], USER_ID])
         self._user = USER_ID if featurizer.packed else featurizer.schema.feature(USER).column
 
@@ -119,13 +121,26 @@ class ServedModel:
         """Pick options from a body. A context column of the same name keeps its meaning."""
         return {name: body[name] for name in names if name in body and name not in self._optional}
 
+    def _featurized(self, body: Body) -> Featurized | FeaturizedRows:
+        ranker = self.ranker
+        own = ranker.featurize(self._completed(body)) if isinstance(ranker, Ranker) else ranker.featurize(body[ROWS])
+        # A model pads every list of values to the longest, so a small body could take gigabytes.
+        for feature in self._multi_valued:
+            lengths = own.requests.features["candidate"][feature.key].lengths if len(own.requests) else ()
+            if len(lengths) * (longest := np.max(lengths, initial=0)) > MAX_PADDED:
+                raise QuorankError(
+                    f"{feature.source} has {len(lengths):,} lists of up to {longest:,} values, and their product must "
+                    f"not be over {MAX_PADDED:,}; send fewer at once"
+                )
+        return own
+
     def rank(self, bodies: Sequence[Body]) -> list[Body | Exception]:
         """Score requests that have the same options. Each is featurized alone, so none changes how another is read."""
         ranker: Any = self.ranker
         answers, featurized = list[Any]([None] * len(bodies)), {}
         for number, body in enumerate(bodies):
             try:
-                featurized[number] = ranker.featurize(body[ROWS] if self._featurizer.packed else self._completed(body))
+                featurized[number] = self._featurized(body)
             except QuorankError as error:
                 answers[number] = error
         options = self.options(bodies[0], "adapter", "blend")

@@ -8,10 +8,12 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 
 import pyarrow as pa
 
+from ...data.drafts import no_room
 from ...data.errors import QuorankError
 from ...data.featurizer.histories import HISTORY
 from ...data.io.cells import CANDIDATES
@@ -58,7 +60,7 @@ class Service:
         self._recommending = Batcher(self._recommend, _LONG, self._scoring)
         self._posting = Batcher(self._store, MAX_LISTED, self._storing)
         self._swapping, self._adding = asyncio.Lock(), threading.Lock()
-        self._retired = False
+        self._reloads, self._retired = 0, False
         self._missed: list[pa.Table] | None = None
         """While another model is being loaded, the events that are stored meanwhile."""
 
@@ -117,8 +119,9 @@ class Service:
                 try:
                     self._writer.append(table)
                 except (OSError, QuorankError) as error:
-                    _log.error("Events could not be stored: %s", error)
-                    raise Refusal(503, f"the events were not stored: {error}") from error
+                    message = f"the events were not stored in {self._writer.folder}: {no_room(error) or error}"
+                    _log.error(message)
+                    raise Refusal(503, message) from error
                 if self._missed is not None:
                     self._missed.append(table)
                 self.metrics.count_events(len(table), self.model.add(encoded))
@@ -126,7 +129,12 @@ class Service:
 
     async def reload(self) -> None:
         """Serve the export that is now at the model's path, or else say why not in `refused`."""
+        begun = self._reloads
         async with self._swapping:
+            # Calls that have waited together share one load.
+            if self._reloads > begun:
+                return
+            self._reloads += 1
             self._seen = await asyncio.to_thread(_signature, self._source.folder)
             await asyncio.to_thread(self._swap)
 
@@ -151,8 +159,8 @@ class Service:
             new.warm_up(self.model.has_recommended)
             with self._adding:
                 # Those that it has also read from their file are dropped as copies.
-                if missed:
-                    new.add(new.encoded(pa.concat_tables(missed)))
+                for _, tables in groupby(missed, lambda table: table.schema):
+                    new.add(new.encoded(pa.concat_tables(tables)))
                 self.model, self.refused, self._retired = new, None, True
             _log.info("Now serving %s, version %s", new.folder, new.version)
         except Exception as error:
@@ -165,12 +173,15 @@ class Service:
         self.metrics.swaps.labels("refused" if self.refused else "done").inc()
 
 
-def _signature(folder: Path) -> list[tuple[str, int, int, int]]:
-    """This changes when a link is pointed elsewhere, a folder is renamed into place, or a file is written."""
+def _signature(folder: Path) -> list[tuple[str, tuple[int, ...]]]:
+    """This changes when a link is pointed elsewhere, a folder is renamed into place, or a file is written.
+
+    It also does for a change of mode or owner, which may mend a file that could not be read, or spoil a load.
+    """
     files = []
     for parent, _, names in os.walk(folder):
         for name in names:
             with suppress(OSError):
-                status = Path(parent, name).stat()
-                files.append((f"{parent}/{name}", status.st_ino, status.st_size, status.st_mtime_ns))
+                own = Path(parent, name).stat()
+                files.append((f"{parent}/{name}", (own.st_ino, own.st_size, own.st_mtime_ns, own.st_ctime_ns)))
     return sorted(files)

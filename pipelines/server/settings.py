@@ -11,10 +11,13 @@ from ...data.settings import Section
 
 TOKEN_VARIABLE = "QUORANK_TOKEN"
 MAX_BODY_BYTES, MAX_BODY_SECONDS = 4 << 20, 30
+MAX_HEAD_BYTES = 64 << 10
 MAX_LISTED = 10_000
 """Of a request's candidates, rows or events."""
 MAX_IDS = 100_000
 """In a history, or in a list of items to allow or exclude."""
+MAX_PADDED = 1_000_000
+"""A request's candidates or rows, times the most values that one of them has in a feature."""
 MAX_TEXT = 1024
 """Characters of an id or a time."""
 MAX_WAITING, MAX_WAITING_BYTES = 1024, 64 << 20

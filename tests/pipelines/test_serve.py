@@ -6,7 +6,7 @@ import shutil
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,6 +18,7 @@ from clients import answer, at_once, call, connect, under_load
 from helpers import held_out_requests, small, wait_until
 from priced_lists import as_lists, prepared_traffic, traffic
 from prometheus_client.parser import text_string_to_metric_families
+from table_helpers import table_of
 
 from quorank.data.errors import QuorankError
 from quorank.pipelines.cli.main import run as quorank
@@ -27,6 +28,7 @@ from quorank.pipelines.server.batching import Batcher
 from quorank.pipelines.server.served_model import ServedModel
 from quorank.pipelines.server.settings import ServerSettings
 from quorank.pipelines.serving.export import export
+from quorank.pipelines.serving.stored_model import read_weights
 from quorank.pipelines.settings import settings_from
 from quorank.pipelines.table_ranker import TableRanker
 from quorank.pipelines.train import train
@@ -153,6 +155,7 @@ def test_recommendations_are_the_rankers(url, model):
         ("/rank", REQUEST | {"candidates": [1] * 10_001}, 422, "candidates: List should have at most 10000"),
         ("/rank", REQUEST | {"user": 1}, 422, "did you mean user_id"),
         ("/rank", REQUEST | {"adapter": "no"}, 422, "adapter"),
+        ("/rank", REQUEST | {"blend": {"label": 1e300}}, 422, "blend.label"),
         ("/rank", REQUEST | {"history_time": [1, 2], "timestamp": "soon"}, 422, "timestamp"),
         ("/rank", b" " * (4 * 2**20 + 1), 413, "bytes"),
         ("/rank", itertools.repeat(b" " * 2**20, 5), 413, "bytes"),
@@ -179,6 +182,15 @@ def test_a_full_queue_and_a_body_that_never_comes_are_refused(url, monkeypatch):
         assert refused.status == 429 and refused.headers["retry-after"]
         assert slow.getresponse().status == 408
     answer(url, "/rank", REQUEST)
+
+
+def test_headers_that_do_not_end_are_cut_off_and_long_bodies_are_not(url):
+    with closing(connect(url)) as connection, suppress(ConnectionError):
+        connection.connect()
+        connection.sock.settimeout(10)
+        connection.sock.sendall(b"GET /health HTTP/1.1\r\nhost: here\r\ncookie: " + b"a" * 100_000)
+        assert b"the headers have over" in connection.sock.recv(1000)
+    answer(url, "/rank", REQUEST | {"history": list(range(100_000))}, {"cookie": "a" * 60_000})
 
 
 def test_any_address_but_loopback_needs_a_token_before_anything_is_bound(model, tmp_path, monkeypatch, capsys):
@@ -294,7 +306,8 @@ def test_events_that_cannot_be_stored_are_not_acknowledged_or_used(shop, log, tm
 
 
 def test_a_tables_rows_score_as_in_python(planted, tmp_path):
-    rows, data = planted
+    rows = planted[0][:1500].append_column("tags", pa.array([["a", "b", "c"][: n % 4] for n in range(1500)]))
+    data = table_of(tmp_path, rows)
     train(data.folder, tmp_path / "run", settings_from({"base.max_steps": 4, "wandb.mode": "disabled"}), 1)
     model, given = export(tmp_path / "run", tmp_path / "model"), rows[:30].to_pylist()
     expected = TableRanker.load(model).score(rows[:30])
@@ -305,6 +318,9 @@ def test_a_tables_rows_score_as_in_python(planted, tmp_path):
         assert first["ranked"] == np.argsort(first["scores"])[::-1].tolist() and empty["scores"] == []
         assert status == 422 and "no column" in refusal["error"]
         assert "/rank" in answer(server.url, "/openapi.json")["paths"]
+        for count in (1500, 3000):
+            uneven = call(server.url, "/rank", {"rows": [given[0] | {"tags": ["a"] * 1000}] + given[:1] * count})
+            assert uneven.status == 422 and "tags" in uneven.body["error"]
 
 
 def point(link, target):
@@ -328,6 +344,30 @@ def test_a_damaged_or_unfitting_export_is_refused_and_a_mended_one_is_taken(shop
         wait_until(lambda: ("quorank_swaps_total", "done") in metrics_of(server.url), 30)
         assert answer(server.url, "/health")["refused"] is None
     np.testing.assert_allclose([one["scores"] for one in answers], [answers[0]["scores"]] * len(answers), atol=1e-5)
+
+
+def test_an_export_whose_mode_is_set_while_it_loads_is_tried_again(model, tmp_path, monkeypatch):
+    """A copy sets a file's mode after its last write."""
+    monkeypatch.setattr("quorank.pipelines.server.service._WATCH_SECONDS", 0.02)
+    link, modes = tmp_path / "current", [0o640]
+
+    def disturbed(path):
+        if modes:
+            path.chmod(modes.pop())
+        return read_weights(path)
+
+    point(link, model)
+    with serving(link) as server:
+        monkeypatch.setattr("quorank.pipelines.serving.exported_model.read_weights", disturbed)
+        point(link, shutil.copytree(model, tmp_path / "copy"))
+        wait_until(lambda: ("quorank_swaps_total", "done") in metrics_of(server.url), 10)
+        assert metrics_of(server.url)["quorank_swaps_total", "refused"] == 1
+
+
+def test_reloads_that_wait_together_share_a_load(model):
+    with serving(model) as server:
+        assert {status for status, _ in at_once(server.url, "/reload", [{}] * 20)} == {200}
+        assert metrics_of(server.url)["quorank_swaps_total", "done"] < 10
 
 
 def test_events_that_come_while_a_model_loads_reach_it(shop, log, tmp_path, monkeypatch):

@@ -1,6 +1,8 @@
 """A log that takes posted events, against the same events read from one file."""
 
+import datetime as dt
 import errno
+import json
 import os
 from collections import Counter
 
@@ -23,6 +25,7 @@ from quorank.data.io.posted import PostedWriter, posted_files
 from quorank.data.io.source import Source
 from quorank.data.jagged import Jagged
 from quorank.data.settings import TextFormat
+from quorank.pipelines.server.bodies import event_body
 
 
 @pytest.fixture(scope="module", params=["together", "file"])
@@ -174,6 +177,14 @@ def test_a_write_that_fails_is_taken_back_and_a_second_writer_is_refused(tmp_pat
         rival.append(pa.table({"n": ["unseen"]}))
 
 
+def test_events_that_come_after_their_file_was_deleted_get_a_new_one(tmp_path):
+    writer = PostedWriter(tmp_path / "posted")
+    writer.append(pa.table({"n": ["cleared out"]}))
+    posted_files(writer.folder)[0].unlink()
+    writer.append(pa.table({"n": ["next"]}))
+    assert stored(writer.folder) == ["next"]
+
+
 def test_a_column_that_comes_later_is_empty_in_earlier_files_and_other_files_are_refused(tmp_path):
     writer = PostedWriter(tmp_path / "posted")
     writer.append(pa.table({"m": ["first"]}))
@@ -196,3 +207,53 @@ def test_append_reads_posted_events_whatever_the_spelling_of_the_first_log(tmp_p
         post(featurizer, [event | {"item_id": 1, "timestamp": 1_700_000_000}], writer)
     appended = prepared(tmp_path / "next", writer.folder, append=data.folder)
     assert sequences(appended) == sequences(data) | {"0": ["0", "3", "6", "9", "new"]}
+
+
+@pytest.fixture(scope="module")
+def dated(tmp_path_factory):
+    log = {
+        "userId": [n % 3 for n in range(12)],
+        "item_id": range(12),
+        "timestamp": [dt.datetime(2024, 1, 1 + n) for n in range(12)],
+        "dwell": pa.array([n + 0.1 for n in range(12)], pa.float32()),
+        "event": ["view"] * 12,
+        "device": ["phone", "desk"] * 6,
+        "categories": ["War|Drama"] * 12,
+    }
+    return prepared(tmp_path_factory.mktemp("dated"), log, event_features=("dwell",), context=("device",), split="none")
+
+
+FIRST = {"user_id": 0, "item_id": 0, "timestamp": "2024-01-01", "dwell": 0.1, "event": "view", "device": "phone"}
+
+
+def test_a_posted_copy_of_a_logged_event_counts_once_whatever_the_precision_of_its_numbers(dated, tmp_path):
+    featurizer, writer = featurizer_of(dated, dated.folder.parent / "log.parquet"), PostedWriter(tmp_path / "posted")
+    posted = PostedEvents(featurizer.log)
+    assert set(posted.required) == FIRST.keys()
+    event = event_body(posted).read(json.dumps(FIRST).replace("user_id", "userId").encode())
+    assert post(featurizer, [event, event | {"dwell": float(np.float32(0.1))}], writer) == 0
+    assert post(featurizer, [event | {"dwell": dwell} for dwell in (0.1001, 2**24, 2**24 + 1)], writer) == 3
+    assert sequences(prepared(tmp_path, writer.folder, append=dated.folder))["0"] == ["0"] * 4 + ["3", "6", "9"]
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        *({"timestamp": time} for time in ("0001-01-01T00:00+05:00", "12024-01-01", "2024-13-01", "", 5)),
+        {"categories": ["War"] * 1025},
+        {"user_id": " "},
+    ],
+    ids=lambda wrong: str(wrong)[:40],
+)
+def test_an_event_that_could_not_be_stored_or_prepared_is_refused_by_its_place(dated, wrong):
+    featurizer = featurizer_of(dated, dated.folder.parent / "log.parquet")
+    with pytest.raises(QuorankError, match=rf"^events\[1\]\.{next(iter(wrong))} "):
+        post(featurizer, [FIRST, FIRST | wrong])
+
+
+def test_times_that_were_accepted_one_by_one_can_be_read_together(tmp_path):
+    log = {"user_id": [1] * 5, "item_id": range(5), "timestamp": range(1_700_000_000, 1_700_000_005)}
+    data, path = prepared(tmp_path, log, split="none"), tmp_path / "log.parquet"
+    events = [{"user_id": 1, "item_id": 1, "timestamp": time} for time in (-1_800_000_000, 1_800_000_000)]
+    post(featurizer_of(data, path), events, PostedWriter(tmp_path / "log.parquet.posted"))
+    assert len(featurizer_of(data, path).logged) == 7
