@@ -25,9 +25,18 @@ class Untrained:
             CREATE TABLE {UNTRAINED} AS {known} AND earlier_split != {TRAIN} UNION ALL
             FROM (FROM ({targets}) WHERE earlier_split IS NULL) ANTI JOIN ({known}) USING ("user", item, time)
         """)
-        ((self.count, held),) = db.sql(f"SELECT count(*), count(earlier_split) FROM {UNTRAINED}").fetchall()
-        self.new = self.count - held
+        self.count, self.new = self._counts()
         self.total = self.new + db.sql(f"SELECT count(*) {known}").fetchall()[0][0]
+
+    def _counts(self) -> tuple[int, int]:
+        ((count, held),) = self._db.sql(f"SELECT count(*), count(earlier_split) FROM {UNTRAINED}").fetchall()
+        return count, count - held
+
+    def drop_backfill(self) -> None:
+        """Forget the new targets from before the held-out period of a split by time. They can only train."""
+        begin = f"SELECT min(time) FROM {UNTRAINED} WHERE earlier_split IS NOT NULL"
+        self._db.execute(f"DELETE FROM {UNTRAINED} WHERE time < ({begin})")
+        self.count, self.new = self._counts()
 
     @property
     def is_increment(self) -> bool:

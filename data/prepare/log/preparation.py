@@ -196,6 +196,8 @@ class _Preparation:
         before = PrepareSettings.model_validate(earlier.manifest.options)
         same = (kind, settings.no_test) == (_split_kind(before, earlier.manifest.logged), before.no_test)
         untrained = Untrained(self.db, earlier, logged, settings.no_test)
+        if same and kind == "time":
+            untrained.drop_backfill()
         increment = same and untrained.is_increment
         if same and not untrained.new:
             splitter.as_before = True

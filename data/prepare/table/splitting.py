@@ -67,16 +67,12 @@ def split_rows(
     request, labels = store.read("request"), store.read("label")
     if schema.split == "none":
         return np.full(len(request), TRAIN, np.int8)
-    new = len(request) - len(earlier.split) if earlier else len(request)
+    new = _new_rows(store, schema, earlier, len(request)) if earlier else len(request)
     if earlier and earlier.alike and not new:
-        return earlier.split
+        return np.pad(earlier.split, (0, len(request) - len(earlier.split)), constant_values=TRAIN)
     if schema.split == "time":
-        share, units = HELD_OUT, request
-        if earlier and earlier.alike and is_increment(new, len(request)):
-            share = held_out_size(new, len(request), schema.objective) / len(request)
-        if earlier:
-            untrained = len(request) - np.count_nonzero(earlier.split == TRAIN)
-            share = min(share, max(untrained, 1) / len(request) / (2 - settings.no_test))
+        share = _appended_share(earlier, new, len(request), schema, settings.no_test) if earlier else HELD_OUT
+        units = request
         split = _by_time(store.column(schema, str(schema.time)), request, schema, settings, fold, share)
     else:
         split = _at_random(units := _units(store, request, settings), labels, settings, fold)
@@ -91,6 +87,23 @@ def split_rows(
             own = labels[split == code]
             require_two_labels(name, len(own), _varies(own), schema.objective.label, schema.split == "time")
     return split
+
+
+def _new_rows(store: ColumnStore, schema: Schema, earlier: Earlier, total: int) -> int:
+    """Count the appended rows that could be held out. By time, those from before the held-out period cannot."""
+    before, held_out = len(earlier.split), earlier.split != TRAIN
+    if not (earlier.alike and schema.split == "time" and held_out.any()):
+        return total - before
+    times = store.column(schema, str(schema.time))
+    return int(np.count_nonzero(times[before:] >= times[:before][held_out].min()))
+
+
+def _appended_share(earlier: Earlier, new: int, total: int, schema: Schema, no_test: bool) -> float:
+    """Return the share of all rows that each split by time holds out. Both must fit among those that never trained."""
+    is_small = earlier.alike and is_increment(new, total)
+    share = held_out_size(new, total, schema.objective) / total if is_small else HELD_OUT
+    untrained = new + np.count_nonzero(earlier.split != TRAIN)
+    return min(share, max(untrained, 1) / total / (2 - no_test))
 
 
 def _levels(fold: int, no_test: bool, share: float = HELD_OUT) -> np.ndarray:

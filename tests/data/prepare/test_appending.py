@@ -71,6 +71,19 @@ def test_rows_that_come_again_change_no_split_and_are_not_new(days, tmp_path):
     assert again.manifest.fingerprint not in again.manifest.ancestors
 
 
+@pytest.mark.parametrize("days", ["time", "requests", "timed table"], indirect=True)
+@pytest.mark.parametrize("later", [0, 1000])
+def test_a_backfill_trains_and_leaves_rows_to_validate_on(days, later, tmp_path):
+    kind, chain = days
+    old, new = rows_of(kind, 10_000, 15_000) | {"timestamp": np.arange(-5000, 0)}, rows_of(kind, 6000, 6000 + later)
+    data = prepared_as(kind, tmp_path, {name: [*old[name], *new[name]] for name in old}, append=chain[-1].folder)
+    splits, before = splits_of(data), splits_of(chain[-1])
+    for code in (VALIDATION, TEST):
+        assert 0 <= (splits == code).sum() - (before == code).sum() < (100 if later else 1)
+    first_events = 400 if kind == "time" else 0  # Which are not targets.
+    assert data.targets_after("logged" if kind == "requests" else "train", 2).sum() >= 5000 - first_events + 0.8 * later
+
+
 @pytest.mark.parametrize("learned", [0, 1])
 def test_an_epoch_has_every_new_target_once_and_a_fresh_sample_of_old_ones_on_any_ranks(days, learned):
     kind, chain = days
