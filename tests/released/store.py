@@ -1,4 +1,4 @@
-"""ColumnStore one of everything that a user can have, with the Quorank of the Python that runs this.
+"""Store one of everything that a user can have, with the Quorank of the Python that runs this.
 
 Usage, with a release installed: python tests/released/store.py tests/released/format-N.zip
 
@@ -167,9 +167,14 @@ def anonymise(folder):
             path.unlink()
 
 
-if __name__ == "__main__":
-    archive = Path(sys.argv[1]).resolve()
+def archive(make):
+    """Call `make` in an empty folder, and pack that into the file that the command line names."""
+    path = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as name, chdir(name):
-        store()
+        make()
         anonymise(Path(name).resolve())
-        shutil.make_archive(str(archive.with_suffix("")), "zip")
+        shutil.make_archive(str(path.with_suffix("")), "zip")
+
+
+if __name__ == "__main__":
+    archive(store)

@@ -1,4 +1,6 @@
-"""What an earlier release stored still opens whole. tests/released/store.py made the archive of format 2."""
+"""What an earlier release stored still opens whole. tests/released/store.py made the archive of format 2, and
+store_chain.py that of format 3.
+"""
 
 import json
 import shutil
@@ -13,6 +15,7 @@ from helpers import held_out_requests, last_state
 from quorank.data.dataset import Dataset
 from quorank.data.prepare.prepare import prepare
 from quorank.data.prepare.settings import PrepareSettings
+from quorank.pipelines.compare import compare
 from quorank.pipelines.evaluation.evaluate import evaluate
 from quorank.pipelines.rank import rank
 from quorank.pipelines.ranker import Ranker
@@ -29,8 +32,8 @@ INPUTS = {"events": "lists", "log": "lists", "table": "rows", "numeric": "rows",
 
 
 @pytest.fixture
-def stored(tmp_path, monkeypatch):
-    shutil.unpack_archive(RELEASED / "format-2.zip", tmp_path)
+def stored(request, tmp_path, monkeypatch):
+    shutil.unpack_archive(RELEASED / f"format-{getattr(request, 'param', 2)}.zip", tmp_path)
     for path in [*tmp_path.rglob("run.json"), *tmp_path.rglob("study.json")]:
         path.write_text(path.read_text().replace("/stored", str(tmp_path)))
     monkeypatch.chdir(tmp_path)
@@ -40,7 +43,7 @@ def assert_stored_scores(model, name):
     rank(model, f"inputs/{INPUTS[name]}.parquet", "scores.parquet", devices=1)
     now, then = (pq.read_table(path).to_pydict() for path in ("scores.parquet", f"{name}-scores.parquet"))
     for column, expected in then.items():
-        if column in ("score", "scores"):
+        if column.startswith("score"):
             np.testing.assert_allclose(now[column], expected, atol=1e-5, rtol=1e-7)
         else:
             assert now[column] == expected
@@ -133,3 +136,34 @@ def test_a_half_finished_study_resumes_and_finishes(stored):
     outcome = tune("table-data", "study-stopped", 600, workers=0)
     assert sum(outcome.trials.values()) == 4 and "failed" not in outcome.trials
     assert export("study-stopped", "model").exists()
+
+
+@pytest.mark.parametrize("stored", [3], indirect=True)
+@pytest.mark.parametrize(
+    ("name", "file", "options"),
+    [
+        ("events", "later-events", {}),
+        ("log", "later-events", {"requests": "inputs/later-requests.parquet"}),
+        ("table", "later-table", {}),
+    ],
+)
+def test_a_run_of_format_3_is_updated_and_compared_with_its_export(stored, name, file, options):
+    assert_stored_scores(f"{name}-model", name)
+    assert_stored_scores(export(f"{name}-run", "again"), name)
+    prepare(f"inputs/{file}.parquet", "later", PrepareSettings(append=f"{name}-data", **options))
+    brief = settings_from({"base.max_steps": 1, "adapter.max_steps": 1, "wandb.mode": "disabled"})
+    start = train("later", "next", brief, 1, init=f"{name}-run")["start"]["validation"]
+    assert Run.open("next").manifest.start.update
+    result = compare(f"{name}-model", "again", "later", split="validation")
+    assert result.systems["old"]["gauc"].mean == pytest.approx(start["gauc"], abs=1e-4)
+    assert result.old.bytes == result.new.bytes
+
+
+@pytest.mark.parametrize("stored", [3], indirect=True)
+def test_a_retraining_and_a_study_of_format_3_resume_and_go_on(stored):
+    assert train("appended-data", "stopped", devices=1)["finished"]
+    assert [row["step"] for row in read_history(Path("stopped"))] == list(range(1, 41))
+    prepare(None, "later", PrepareSettings(append="appended-data"))
+    assert train("later", "next", devices=1, init="stopped")["start"]["kept"]
+    outcome = tune("table-data", "study-stopped", 600, workers=0)
+    assert sum(outcome.trials.values()) == 3 and "failed" not in outcome.trials
