@@ -33,9 +33,16 @@ def require_explained(top: int) -> None:
         raise QuorankError(f"--explain-top is {top!r}; it must be a whole number from 1 to {MOST_EVENTS}")
 
 
-def _table_of(rows: Sequence[Mapping[str, Any]]) -> pa.Table:
-    """A row may leave out its empty cells."""
-    return pa.table({name: [row.get(name) for row in rows] for name in dict.fromkeys(chain.from_iterable(rows))})
+def _table_of(rows: pa.Table | pa.RecordBatch | Sequence[Mapping[str, Any]]) -> pa.Table:
+    """A dictionary may leave out its empty cells."""
+    if isinstance(rows, pa.Table | pa.RecordBatch):
+        return pa.table(rows)
+    if not isinstance(rows, Sequence) or not all(isinstance(row, Mapping) for row in rows):
+        raise QuorankError("give the requests to explain as a list of dictionaries, or as an Arrow table")
+    try:
+        return pa.table({name: [row.get(name) for row in rows] for name in dict.fromkeys(chain.from_iterable(rows))})
+    except (pa.ArrowException, OverflowError) as error:
+        raise QuorankError(f"each column's values must be of one type, and integers of 64 bits: {error}") from error
 
 
 class Explainer:
@@ -61,11 +68,7 @@ class Explainer:
         must all be given the same rows.
         """
         require_explained(top)
-        try:
-            table = _table_of(requests) if isinstance(requests, Sequence) else pa.table(requests)
-        except pa.ArrowException as error:
-            raise QuorankError(f"each column's values must be of one type: {error}") from error
-        featurizer = self._model.featurizer
+        table, featurizer = _table_of(requests), self._model.featurizer
         listed = featurizer.schema.has_history and CANDIDATES in table.column_names
         strongest, sizes = np.zeros((2, 0, top), _STRONGEST), np.zeros(0, np.int64)
         if len(table) and listed:

@@ -89,6 +89,9 @@ def test_an_explanation_finds_the_planted_past_event(log):
     assert explained[-1]["events"] == [[], [], []] and explained[-1]["features"][0] == explained[-1]["features"][1]
     with pytest.raises(QuorankError, match="explain-top"):
         Explainer(ranker).explain(requests, top=0)
+    for wrong in (requests[0], ["history"], [{"history": [], "candidates": [2**70]}]):
+        with pytest.raises(QuorankError, match=r"list of dictionaries|64 bits"):
+            Explainer(ranker).explain(wrong)
 
 
 def test_the_command_adds_explanations_and_changes_nothing_else(log, tmp_path, capsys):
