@@ -22,6 +22,7 @@ from .comparison.translation import index_map
 from .evaluation.baselines import by_kind
 from .evaluation.evaluate import checked_page
 from .evaluation.evaluator import ALL
+from .evaluation.results import later_training_note
 from .runs.run import run_folder
 
 _MOST_TRAINED_ON = 0.9
@@ -73,6 +74,8 @@ def compare(
     result = _judge(models, source, schema)
     if dataset and split == "validation":
         result.notes.append("A model that was chosen on this validation split looks a little better than it is.")
+    if dataset and split == "test" and (share := dataset.manifest.report.later_training_share):
+        result.notes.append(later_training_note(share))
     figures = figures_of(result)
     result.conditions = [condition.verdict(figures) for condition in conditions]
     if show:
@@ -121,7 +124,11 @@ def _judge(models: Sequence[Contender], source: RequestSource, schema: Schema) -
 def _trained_on(models: Sequence[Contender], source: RequestSource) -> tuple[np.ndarray, list[str]]:
     """Mark the keys that either model has trained on, and say what was found."""
     left_out, notes = np.zeros(source.keys.max(initial=0) + 1, bool), []
+    known = [model.training_data for model in models if model.training_data]
     for model in {model.path: model for model in models}.values():
+        # Data that was appended to a model's trains on all that it did, so the other model's check covers both.
+        if not model.training_data and any(map(model.came_before, known)):
+            continue
         if isinstance(marked := source.trained_on(model), str):
             notes.append(f"Whether {model.path} has trained on these requests could not be checked: {marked}.")
         elif marked[source.keys].any():

@@ -11,7 +11,7 @@ from ...data.schema import Schema
 from ...modules.registry import REQUEST_METRICS, ROW_METRICS
 from ..evaluation.catalogue import METRICS
 from ..evaluation.results import MEAN, Scores
-from .results import DIFFERENCE, FIRST, NEW, OLD, OVERLAP, Comparison, Paired, Verdict
+from .results import DIFFERENCE, ENOUGH_REQUESTS, FIRST, NEW, OLD, OVERLAP, Comparison, Paired, Verdict
 
 _OPERATORS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _CATALOGUE = "catalogue."
@@ -35,7 +35,7 @@ class Condition(NamedTuple):
         return cls(match[1], match[2], float(match[3]))
 
     def __str__(self) -> str:
-        return f"{self.figure} {self.relation} {self.bound:g}"
+        return f"{self.figure} {self.relation} {self.bound:.15g}"
 
     def require_possible(self, schema: Schema) -> None:
         """Refuse a misspelt figure before any work is done. Only the requests can tell whether a slice exists."""
@@ -46,6 +46,12 @@ class Condition(NamedTuple):
     def verdict(self, figures: Mapping[str, float]) -> Verdict:
         """Judge the condition by the figures of a comparison."""
         if self.figure not in figures:
+            metric, _, end = self.figure.rpartition(".")
+            if metric in figures and end in ("low", "high"):
+                raise QuorankError(
+                    f"--require '{self}': {metric} is over fewer than {ENOUGH_REQUESTS} requests, which give no "
+                    "interval; compare on more"
+                )
             raise self._unknown(self.figure, figures)
         value = figures[self.figure]
         return Verdict(condition=str(self), value=value, holds=_OPERATORS[self.relation](value, self.bound))

@@ -9,7 +9,7 @@ from ...data.schema import Schema
 from ..evaluation.catalogue import METRICS
 from ..evaluation.evaluator import ALL, Evaluator, Labels, Means, Slice, padded
 from ..evaluation.results import Estimate, Scores
-from .results import DIFFERENCE, FIRST, NEW, OLD, OVERLAP, Paired
+from .results import DIFFERENCE, ENOUGH_REQUESTS, FIRST, NEW, OLD, OVERLAP, Paired
 from .scoring import TOP, Lists, Scored
 
 _PAIRS = {DIFFERENCE: (NEW, OLD)}
@@ -22,7 +22,7 @@ def on_lists(
     schema: Schema, old: Scored, new: Scored, slices: Mapping[str, np.ndarray]
 ) -> tuple[dict[Slice, Scores], dict[str, Estimate]]:
     """Return the metrics of the requests' own candidates by slice, and how alike the two models' tops are."""
-    evaluator, tops = Evaluator(schema, _PAIRS), Means([FIRST, OVERLAP])
+    evaluator, tops = Evaluator(schema, _PAIRS, ENOUGH_REQUESTS), Means([FIRST, OVERLAP])
     requests = RequestSet.without_history(new.labels.lengths, new.labels.values, new.targets)
     for chosen in requests.batches(lambda candidates: max(_CANDIDATES_AT_ONCE // candidates, 1)):
         batch, rows = requests.take(chosen, 1)
@@ -42,7 +42,8 @@ def on_lists(
 
 def on_catalogue(old: Lists, new: Lists, old_in_new: np.ndarray) -> Paired | None:
     """Compare what the models recommend. `old_in_new` maps the old one's item indices to the new one's."""
-    means, tops, weights = Means(METRICS, _PAIRS), Means([FIRST, OVERLAP]), np.ones(len(new.keys))
+    means, tops = Means(METRICS, _PAIRS, ENOUGH_REQUESTS), Means([FIRST, OVERLAP])
+    weights = np.ones(len(new.keys))
     means.add({OLD: old.metrics, NEW: new.metrics}, weights, {})
     translated = np.where(old.top == PADDING, PADDING, old_in_new[old.top])
     tops.add({NEW: _likeness(translated, new.top)}, weights, {})

@@ -7,6 +7,8 @@ from ..evaluation.results import Estimate, Scores
 OLD, NEW, DIFFERENCE = "old", "new", "difference"
 FIRST, OVERLAP = "first", "overlap"
 """The share of lists whose first item is the same, and the share of the old top that is still in the new one."""
+ENOUGH_REQUESTS = 30
+"""On fewer there is no interval. The normal one would be too narrow, and of no width if they happen to agree."""
 
 
 class Cost(BaseModel):

@@ -62,7 +62,7 @@ def _batches(requests: RequestSet, keys: np.ndarray, model: Contender) -> Batche
 def _no_data(model: Contender) -> str:
     if model.manifest.trained_on is None:
         return "it does not record its training data; export its run again"
-    return f"its training data is no longer at {model.manifest.trained_on.data}"
+    return f"its training data, {model.manifest.trained_on.data.name}, was not found; give its run in its place"
 
 
 class LogSplit(RequestSource):

@@ -78,6 +78,8 @@ def checked_page(report: str | Path) -> Path:
     """Refuse a path to which a page must not or cannot be written."""
     if (page := Path(report)).suffix != ".html":
         raise QuorankError(f"--report {page} must be an .html file")
+    if page.is_dir():
+        raise QuorankError(f"--report {page} is a folder; name a file")
     if is_read_only(page.parent):
         raise QuorankError(f"--report {page} is in a read-only place; choose another")
     return page

@@ -88,11 +88,12 @@ def _moments(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
 class Means:
     """These are weighted means of metrics over requests, for each system and slice.
 
-    Only counts, sums and sums of squares are kept, so memory does not grow with the requests.
+    Only counts, sums and sums of squares are kept, so memory does not grow with the requests. A mean has an interval
+    if it is over `enough` requests or more.
     """
 
-    def __init__(self, metrics: Sequence[str], pairs: Pairs = ADAPTERS_GAIN) -> None:
-        self._metrics, self._pairs, self._systems = metrics, pairs, list[str]()
+    def __init__(self, metrics: Sequence[str], pairs: Pairs = ADAPTERS_GAIN, enough: int = 2) -> None:
+        self._metrics, self._pairs, self._enough, self._systems = metrics, pairs, enough, list[str]()
         self._moments: dict[Slice, np.ndarray] = {}
 
     def add(self, measured: Mapping[str, np.ndarray], weights: np.ndarray, slices: Mapping[str, np.ndarray]) -> None:
@@ -123,7 +124,7 @@ class Means:
             margin = Z95 * np.sqrt(squares * count / max(count - 1, 1)) / weight
             systems = {
                 system: {
-                    metric: Estimate(mean=mean[s, m], margin=margin[s, m] if count > 1 else None)
+                    metric: Estimate(mean=mean[s, m], margin=margin[s, m] if count >= self._enough else None)
                     for m, metric in enumerate(self._metrics)
                 }
                 for s, system in enumerate(self._systems)
@@ -135,8 +136,8 @@ class Means:
 class RequestMeans(Means):
     """These metrics judge the order within each request. As in training, it has the mean weight of its positives."""
 
-    def __init__(self, pairs: Pairs = ADAPTERS_GAIN) -> None:
-        super().__init__(list(REQUEST_METRICS), pairs)
+    def __init__(self, pairs: Pairs = ADAPTERS_GAIN, enough: int = 2) -> None:
+        super().__init__(list(REQUEST_METRICS), pairs, enough)
 
     def update(self, scores: Mapping[str, Tensor], batch: Batch | Labels, slices: Mapping[str, np.ndarray]) -> None:
         metrics, by_system = list(map(pkgutil.resolve_name, REQUEST_METRICS.values())), {}
@@ -156,8 +157,8 @@ class RowMetrics:
     mean of each objective's first.
     """
 
-    def __init__(self, objectives: Sequence[Objective], pairs: Pairs = ADAPTERS_GAIN) -> None:
-        self._objectives, self._pairs, self._systems = objectives, pairs, list[str]()
+    def __init__(self, objectives: Sequence[Objective], pairs: Pairs = ADAPTERS_GAIN, enough: int = 2) -> None:
+        self._objectives, self._pairs, self._enough, self._systems = objectives, pairs, enough, list[str]()
         self._parts: list[list[np.ndarray]] = []
         self._slices: dict[str, list[np.ndarray]] = {}
 
@@ -200,7 +201,7 @@ class RowMetrics:
 
         def estimate(value: float, errors: np.ndarray) -> Estimate:
             margin = Z95 * float(np.linalg.norm(np.bincount(request, errors)))
-            return Estimate(mean=value, margin=margin if count > 1 else None)
+            return Estimate(mean=value, margin=margin if count >= self._enough else None)
 
         systems = {system: {name: estimate(*m) for name, m in own.items()} for system, own in measured.items()}
         return Scores(requests=count, systems=systems)
@@ -240,17 +241,18 @@ def merged(own: M, world: World) -> M:
 class Evaluator:
     """An evaluator gathers the metrics that suit a schema.
 
-    It adds the differences of `pairs` of systems. By default that is the `gain` of `adapted` over `base`.
+    It adds the differences of `pairs` of systems. By default that is the `gain` of `adapted` over `base`. A metric
+    has an interval if it is over `enough` requests or more.
     """
 
-    def __init__(self, schema: Schema, pairs: Pairs = ADAPTERS_GAIN) -> None:
+    def __init__(self, schema: Schema, pairs: Pairs = ADAPTERS_GAIN, enough: int = 2) -> None:
         objective = schema.objective
         self._families: list[Metrics] = []
         if schema.has_rivals and (objective.loss != "numeric" or objective.listwise):
-            self._families.append(RequestMeans(pairs))
+            self._families.append(RequestMeans(pairs, enough))
         if objective.loss in ROW_METRICS:
             # With several objectives, their mean leads.
-            self._families.insert(0 if schema.objectives[1:] else 1, RowMetrics(schema.objectives, pairs))
+            self._families.insert(0 if schema.objectives[1:] else 1, RowMetrics(schema.objectives, pairs, enough))
         self.counts = Counter[str]()
 
     def update(

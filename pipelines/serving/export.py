@@ -85,7 +85,7 @@ def export(run: str | Path, out: str | Path, onnx: bool = False, index: bool = F
             repeats=source.data.manifest.repeats,
             adapter_reorders=source.adapter_reorders,
             text_ids=source.data.manifest.text_ids,
-            trained_on=TrainedOn(data=source.data.folder, fingerprint=source.data.manifest.fingerprint),
+            trained_on=TrainedOn.of(source.data.folder, source.data.manifest.fingerprint, Path(out)),
             files=checksums(draft),
         ).write(draft)
         _write_graphs(draft, stored)

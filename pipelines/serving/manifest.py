@@ -1,9 +1,10 @@
 """The manifest of an exported model. Imports no torch."""
 
 import hashlib
+import os
 from numbers import Integral
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel
 
@@ -46,7 +47,15 @@ class TrainedOn(BaseModel):
     """This says which prepared data a model learned from, so that `compare` can tell what it must not be judged on."""
 
     data: Path
+    """Its path from the export. Exports are passed on, so this names no folder above the one that the two share."""
     fingerprint: str
+
+    @classmethod
+    def of(cls, data: Path, fingerprint: str, export: Path) -> Self:
+        """Describe the data of an export. Where the two share only the root, the data's name must do."""
+        data, export = data.resolve(), export.resolve()
+        share_a_folder = data.parts[:2] == export.parts[:2]
+        return cls(data=Path(os.path.relpath(data, export) if share_a_folder else data.name), fingerprint=fingerprint)
 
 
 class ExportManifest(Manifest):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,9 +20,11 @@ from quorank.data.settings import RequestFormat
 from quorank.data.synthetic import write_synthetic_log
 from quorank.pipelines.cli.main import run as quorank
 from quorank.pipelines.compare import compare
+from quorank.pipelines.comparison.contender import Contender
 from quorank.pipelines.evaluation.evaluate import evaluate
 from quorank.pipelines.ranker import Ranker
 from quorank.pipelines.serving.export import export
+from quorank.pipelines.serving.manifest import TrainedOn
 from quorank.pipelines.settings import settings_from
 from quorank.pipelines.table_ranker import TableRanker
 from quorank.pipelines.train import train
@@ -42,6 +45,13 @@ def written(path, rows):
 
 def means(scores, system):
     return {name: estimate.mean for name, estimate in scores.systems[system].items()}
+
+
+def leak_notes(result):
+    """Where each user's last event is held out, the last note says so."""
+    *notes, last = result.notes
+    assert "later than a given test event" in last
+    return notes
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +78,7 @@ def test_a_model_does_not_differ_from_itself(run, model, data, tmp_path):
     same = compare(run, model, data.folder, require=["gauc >= 0", "gauc <= 0"], report=tmp_path / "page.html")
     for scores in (same, *(own for slices in same.slices.values() for own in slices.values())):
         assert all(estimate.mean == 0 and not estimate.margin for estimate in scores.systems["difference"].values())
-    assert same.passed and not same.notes and [top.mean for top in same.top.values()] == [1, 1]
+    assert same.passed and leak_notes(same) == [] and [top.mean for top in same.top.values()] == [1, 1]
     assert same.old.bytes == same.new.bytes and same.old.latency_ms > 0
     evaluated = evaluate(run, devices=1, report=tmp_path / "report.html")
     assert means(same, "new") == pytest.approx(means(evaluated, "adapted"), abs=1e-6)
@@ -89,7 +99,7 @@ def test_differences_and_intervals_are_those_of_ranks_scores_and_scipy(days, res
         overlaps.append(len({*before} & {*now}) / len(before))
     before, now = np.array(gaucs).T
     error = stats.sem(now - before)
-    assert result.requests == len(requests) and not result.trained_on and not result.notes
+    assert result.requests == len(requests) and not result.trained_on and leak_notes(result) == []
     assert result.systems["old"]["gauc"].mean == pytest.approx(before.mean(), abs=5e-4)
     difference = result.systems["difference"]["gauc"]
     assert difference.mean == pytest.approx((now - before).mean(), abs=5e-4) and difference.mean != 0
@@ -146,7 +156,7 @@ def test_requests_that_a_model_has_trained_on_are_left_out_or_refused(days, tmp_
     with pytest.raises(QuorankError, match=r"model has trained on 100\.0% of the rows"):
         compare(days.new, final, days.second.folder)
     shutil.rmtree(everything.folder)
-    assert "no longer at" in compare(days.new, final, days.second.folder).notes[0]
+    assert "was not found" in compare(days.new, final, days.second.folder).notes[0]
 
 
 def test_the_exit_status_tells_a_failed_condition_from_a_mistake(days, result, capsys):
@@ -235,3 +245,41 @@ def test_tables_with_their_own_buckets_are_paired_by_row(tmp_path, days):
         compare(old, new, first.folder)
     with pytest.raises(QuorankError, match="compare models of one kind"):
         compare(old, days.new, second.folder)
+
+
+def test_an_interval_of_a_few_requests_decides_nothing(days, tmp_path):
+    requests = held_out_requests(days.second)
+    unranked = [own | {"labels": [0] * len(own["labels"])} for own in requests[29:]]
+    few = written(tmp_path / "r.parquet", requests[:29] + unranked)
+    with pytest.raises(QuorankError, match="gauc is over fewer than 30 requests"):
+        compare(days.old, days.old, requests=few, require=["gauc.high >= 0"])
+
+
+def test_models_of_opposite_classes_are_refused(tmp_path):
+    rows = without(mixed(300), "amount", "request", "row_id")
+    usual, same, opposite = (table_of(tmp_path / f"{word}", rows, positive=word) for word in (None, "1", "0"))
+    model = exported(usual, tmp_path, settings_from(TABLE))
+    assert compare(model, model, same.folder).systems["new"]["auc"].mean > 0
+    with pytest.raises(QuorankError, match="with the positive '0'"):
+        compare(model, model, opposite.folder)
+
+
+def test_an_export_whose_data_is_gone_is_covered_by_the_data_that_was_appended_to_it(days, tmp_path):
+    later = pc.max(days.log["timestamp"]).as_py() + 1
+    rows = [own | {"timestamp": later} for own in held_out_requests(days.second)]
+    old = shutil.copytree(days.old, tmp_path / "old")
+    days.first.folder.rename(tmp_path / "hidden")
+    try:
+        assert not compare(old, days.new, requests=written(tmp_path / "r.parquet", rows)).notes
+        assert "was not found" in compare(old, old, requests=tmp_path / "r.parquet").notes[0]
+    finally:
+        (tmp_path / "hidden").rename(days.first.folder)
+
+
+def test_an_export_does_not_tell_where_its_data_lies_and_finds_it_once_both_have_moved(days, tmp_path):
+    assert str(days.new.parent) not in (days.new / "model.json").read_text()
+    assert TrainedOn.of(Path("/home/ann/acme/data"), "", Path("/srv/model")).data == Path("data")
+    moved = shutil.copytree(days.new.parent, tmp_path / "moved")
+    (tmp_path / "moved" / "served").mkdir()
+    model = (moved / "model").rename(moved / "served" / "model")
+    assert Contender(model, "cpu", False).training_data.folder == moved / "data"
