@@ -116,7 +116,7 @@ def _verdict(result: Evaluation) -> str:
     if GAIN not in result.systems:
         return "" if ADAPTED in result.systems else "This run has no adapter that beat its base model on validation."
     metric, gain = next(iter(result.systems[GAIN].items()))
-    return f"The adapter's gain in {title_of(metric)}, paired by request, is <b>{gain}</b>."
+    return f"The adapter's gain in {escape(title_of(metric))}, paired by request, is <b>{gain}</b>."
 
 
 def _intervals(slices: Mapping[str, Scores], systems: Sequence[str], metric: str) -> dict[str, list[Point]]:

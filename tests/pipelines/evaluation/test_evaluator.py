@@ -54,3 +54,9 @@ def test_rows_without_weight_have_no_metrics():
     batch = SimpleNamespace(labels=labels, mask=labels >= 0, targets={WEIGHT: torch.zeros(2, 1, 1)})
     rows.update({"base": labels[..., None]}, batch, {})
     assert rows.compute() == {}
+
+
+def test_a_labels_name_stays_text_in_the_report():
+    systems = {name: {"minus_log_loss/<i>": {"mean": 0.1, "margin": 0.1}} for name in ("base", "adapted", "gain")}
+    result = Evaluation(requests=2, systems=systems, on="<i>", skipped=0, slices={}, samplers={})
+    assert "<i>" not in render_report("<i>", result, [])
