@@ -18,13 +18,18 @@ def zipf(items: int, shape: int | tuple[int, ...], rng: np.random.Generator) -> 
     return by_popularity[((items + 1) ** rng.random(shape)).astype(np.int64) - 1]
 
 
-def prepare_zipf_log(out: Path, items: int, events: int, categories: int = 0) -> None:
-    """Prepare a log in which every item occurs, and users have events of many lengths. Items may have categories."""
-    rng, log = np.random.default_rng(1), out.with_suffix(".parquet")
+def write_zipf_log(log: Path, events: int, items: int) -> None:
+    """Write a log in which every item occurs, and users have events of many lengths."""
+    rng = np.random.default_rng(1)
     ids = rng.permutation(np.concatenate([1 + np.arange(items), zipf(items, events - items, rng)]))
     users = np.cumsum(rng.random(events) < 1 / EVENTS_A_USER)
     pq.write_table(pa.table({"user_id": users, "item_id": ids, "timestamp": 1_700_000_000 + np.arange(events)}), log)
-    described = None
+
+
+def prepare_zipf_log(out: Path, items: int, events: int, categories: int = 0) -> None:
+    """Write such a log and prepare it. Items may have categories."""
+    rng, described = np.random.default_rng(2), None
+    write_zipf_log(log := out.with_suffix(".parquet"), events, items)
     if categories:
         cells = [rng.choice(categories, 1 + item % 3, replace=False).astype(str).tolist() for item in range(items)]
         described = str(out.with_suffix(".items.parquet"))

@@ -10,6 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ...data.devices import eager_on_cpu
+from ..ops import kernels
+from ..ops.fused import arrays
 from .layout import CodeShape
 
 _ROTATIONS, _STEPS = 6, 2
@@ -77,13 +80,13 @@ def _joined(codes: Tensor, centroids: Tensor, dim: int) -> Tensor:
 
 def _nearest(rotated: Tensor, centroids: Tensor) -> Tensor:
     (parts, _, width), offsets = centroids.shape, -0.5 * centroids.square().sum(2)[:, None]
-    # Small results kept between the large products would stop the allocator from reusing their memory.
-    codes = rotated.new_empty(len(rotated), parts, dtype=torch.uint8)
+    codes, transposed = rotated.new_empty(len(rotated), parts, dtype=torch.uint8), centroids.mT.contiguous()
     step = _ROWS_AT_ONCE if rotated.is_cpu else 64 * _ROWS_AT_ONCE
     for rows, own in zip(rotated.split(step), codes.split(step), strict=True):
-        closeness = torch.baddbmm(offsets, _cut(rows, parts, width).transpose(0, 1), centroids.mT)
-        # NumPy vectorises this, and torch does not.
-        own.copy_((torch.from_numpy(closeness.numpy().argmax(2)) if rows.is_cpu else closeness.argmax(2)).T)
+        if eager_on_cpu(rows):
+            kernels.nearest(*arrays(own, _cut(rows, parts, width), transposed, offsets[:, 0]))
+        else:
+            own.copy_(torch.baddbmm(offsets, _cut(rows, parts, width).transpose(0, 1), transposed).argmax(2).T)
     return codes
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..ops.fused import take, take_product
+from ..ops.fused import add_taken, take, take_product
 from .layout import PATH_WIDTH, FieldLayout
 
 
@@ -48,7 +48,8 @@ class Composer(nn.Module):
         if self.combine != "product" or self.parts != 2:
             return self([take(*part) for part in parts])
         (left, left_ids), (right, right_ids), *own = parts
-        return sum((take(*part) for part in own), start=take_product(left, right, left_ids, right_ids))
+        vectors = take_product(left, right, left_ids, right_ids)
+        return add_taken(vectors, *own[0]) if own else vectors
 
 
 def pool(vectors: Tensor, offsets: Tensor, mode: str = "mean", indices: Tensor | None = None) -> Tensor:

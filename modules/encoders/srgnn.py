@@ -2,10 +2,19 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ..settings import ModelSettings
 from .base import Encoder, History
 from .narm import AttentiveReadout
+
+
+def _gated(cell: nn.GRUCell, inputs: Tensor, states: Tensor) -> Tensor:
+    """Do as the cell does, whose own kernel for GPUs the compiler cannot trace."""
+    reset, update, new = functional.linear(inputs, cell.weight_ih, cell.bias_ih).chunk(3, -1)
+    of_reset, of_update, of_new = functional.linear(states, cell.weight_hh, cell.bias_hh).chunk(3, -1)
+    new = (new + (reset + of_reset).sigmoid() * of_new).tanh()
+    return new + (update + of_update).sigmoid() * (states - new)
 
 
 class SRGNN(Encoder):
@@ -31,5 +40,5 @@ class SRGNN(Encoder):
             adjacency / adjacency.sum(2, keepdim=True).clamp(min=1) @ transform(nodes)
             for adjacency, transform in ((edges.transpose(1, 2), self.incoming), (edges, self.outgoing))
         ]
-        nodes = self.cell(torch.cat(messages, -1).flatten(0, 1), nodes.flatten(0, 1)).view_as(nodes)
+        nodes = _gated(self.cell, torch.cat(messages, -1), nodes)
         return self.readout(node_of @ nodes, history, last_only=True)[:, 0]

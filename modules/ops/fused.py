@@ -102,6 +102,23 @@ def take_product(left: Tensor, right: Tensor, left_ids: Tensor, right_ids: Tenso
     return take(left, left_ids) * take(right, right_ids)
 
 
+class _AddTaken(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, vectors: Tensor, table: Tensor, indices: Tensor) -> Tensor:
+        ctx.save_for_backward(indices)
+        ctx.count = len(table)
+        return _run(kernels.add_taken, vectors.shape, (vectors, table, indices))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None]:
+        return gradients[0], sum_rows(gradients[0], ctx.saved_tensors[0], ctx.count), None
+
+
+def add_taken(vectors: Tensor, table: Tensor, indices: Tensor) -> Tensor:
+    """Return `vectors + table[indices]` as [n, D], for [n] indices."""
+    return _AddTaken.apply(vectors, table, indices) if _has_kernels(vectors) else vectors + take(table, indices)
+
+
 def sampled_dot(rows: Tensor, table: Tensor, indices: Tensor) -> Tensor:
     """Return the [T, C] dot products of [T, D] rows with the rows of a [U, D] table at [T, C] indices."""
     if _has_kernels(rows):
@@ -125,15 +142,14 @@ def _dots(vectors: Tensor, rows: Tensor) -> Tensor:
 
 
 class _SharedLogSumExp(torch.autograd.Function):
-    """It keeps one [T, N] matrix and passes over it four times, where stock operations make six such matrices."""
+    """It keeps one [T, N] matrix and passes over it three times, where stock operations make six such matrices."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, table: Tensor, offsets: Tensor, avoided: Tensor) -> Tensor:
-        logits = product(rows, table.T)
-        kernels.offset_and_mask(_AVOIDED, *arrays(logits, offsets, avoided))
-        highest = logits.amax(1)
-        # Without the floor, `exp` would take its slow path for results that underflow.
-        weights = logits.sub_(highest[:, None]).clamp_(min=-50).exp_()
+        weights, highest = product(rows, table.T), rows.new_empty(len(rows))
+        kernels.below_highest(_AVOIDED, *arrays(highest, weights, offsets, avoided))
+        # NumPy's is twice as quick as torch's.
+        np.exp(weights.numpy(), out=weights.numpy())
         totals = weights.sum(1)
         ctx.save_for_backward(rows, table, weights, totals)
         return highest + totals.log()

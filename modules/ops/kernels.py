@@ -16,6 +16,15 @@ def add_rows(out: np.ndarray, indices: np.ndarray, rows: np.ndarray) -> None:
 
 
 @kernel
+def add_taken(out: np.ndarray, vectors: np.ndarray, table: np.ndarray, indices: np.ndarray) -> None:
+    """Write `vectors + table[indices]` to the [n, D] `out`."""
+    for i in range(len(out)):
+        total, a, b = out[i], vectors[i], table[indices[i]]
+        for k in range(len(a)):
+            total[k] = a[k] + b[k]
+
+
+@kernel
 def multiply(out: np.ndarray, left: np.ndarray, right: np.ndarray, left_ids: np.ndarray, right_ids: np.ndarray) -> None:
     """Write `left[left_ids] * right[right_ids]` to the [n, D] `out`."""
     for i in range(len(out)):
@@ -129,11 +138,51 @@ def adagrad(
 
 
 @kernel
-def offset_and_mask(fill: float, logits: np.ndarray, offsets: np.ndarray, masked: np.ndarray) -> None:
-    """Add [N] offsets to each row of the [T, N] logits, and put `fill` where they are masked."""
-    value = np.float32(fill)
+def below_highest(
+    fill: float, highest: np.ndarray, logits: np.ndarray, offsets: np.ndarray, masked: np.ndarray
+) -> None:
+    """Add [N] offsets to each row of the [T, N] logits, put `fill` where they are masked, and subtract the highest.
+
+    No result is below -50, where `exp` would take its slow path.
+    """
+    value, floor = np.float32(fill), np.float32(-50)
     for t in range(len(logits)):
         row, mask = logits[t], masked[t]
         for n in range(len(row)):
             shifted = row[n] + offsets[n]
             row[n] = value if mask[n] else shifted
+        highest[t] = top = _highest(row)
+        for n in range(len(row)):
+            shifted = row[n] - top
+            row[n] = floor if shifted < floor else shifted
+
+
+@njit(inline="always", cache=True)
+def _highest(values: np.ndarray) -> np.float32:
+    """Compare the floats as integers of the same order, since only those are compared in vectors."""
+    bits, top = values.view(np.int32), np.int32(-(2**31))
+    for n in range(len(bits)):
+        top = max(top, np.int32(bits[n] ^ ((bits[n] >> 31) & 0x7FFFFFFF)))
+    return np.int32(top ^ ((top >> 31) & 0x7FFFFFFF)).view(np.float32)
+
+
+@kernel
+def nearest(codes: np.ndarray, parts: np.ndarray, centroids: np.ndarray, offsets: np.ndarray) -> None:
+    """Write to the [n, P] codes the class of the highest `part . centroid + offset`, the first if there are several.
+
+    The parts are [n, P, W], the centroids [P, W, K] and the offsets [P, K].
+    """
+    scores = np.empty(offsets.shape[1], np.float32)
+    for p in range(len(offsets)):
+        for i in range(len(codes)):
+            offset, centroid, value = offsets[p], centroids[p, 0], parts[i, p, 0]
+            for k in range(len(scores)):
+                scores[k] = offset[k] + value * centroid[k]
+            for w in range(1, parts.shape[2]):
+                centroid, value = centroids[p, w], parts[i, p, w]
+                for k in range(len(scores)):
+                    scores[k] += value * centroid[k]
+            top, first = _highest(scores), np.int32(len(scores) - 1)
+            for k in range(len(scores)):
+                first = min(first, np.int32(k if scores[k] == top else len(scores)))
+            codes[i, p] = first

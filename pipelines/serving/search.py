@@ -119,7 +119,7 @@ class ExactSearch:
                     scores += barred
                 if excluded is not None:
                     scores[_positions(excluded, rows, items)] = -torch.inf
-                values, columns = _highest(scores, min(k, len(items)))
+                values, columns = _highest(scores, min(k, len(items)), best[rows, -1:])
                 best[rows], order = torch.cat([best[rows], values], 1).topk(k)
                 found[rows] = torch.cat([found[rows], indices[columns]], 1).gather(1, order)
         return Top(found.masked_fill(best == -torch.inf, PADDING).cpu().numpy(), best.cpu().numpy())
@@ -156,15 +156,19 @@ def _positions(listed: Jagged, rows: slice, items: np.ndarray) -> tuple[Tensor, 
     return torch.from_numpy(owners), torch.from_numpy(columns[among])
 
 
-def _highest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Do as `topk`, unsorted. The best k lie in the k groups of highest maximum, and a maximum is far cheaper."""
+def _highest(scores: Tensor, k: int, floor: Tensor) -> tuple[Tensor, Tensor]:
+    """Do as `topk`, unsorted, but for scores that are not above their row's [T, 1] `floor`.
+
+    The best k lie in the k groups of highest maximum, and a maximum is far cheaper.
+    """
     size = math.isqrt(scores.shape[1] // k)
     if size < 3:
         return scores.topk(k, sorted=False)
     groups, device = scores.shape[1] // size, scores.device
-    chosen = scores[:, : size * groups].unflatten(1, (size, groups)).amax(1).topk(k, sorted=False).indices
+    maxima = scores[:, : size * groups].unflatten(1, (size, groups)).amax(1)
+    chosen = maxima.topk(min(k, int((maxima > floor).sum(1).max())), sorted=False).indices
     members = (chosen[:, None] + groups * torch.arange(size, device=device)[:, None]).flatten(1)
     left_over = torch.arange(size * groups, scores.shape[1], device=device).expand(len(scores), -1)
     columns = torch.cat([members, left_over], 1)
-    values, order = scores.gather(1, columns).topk(k, sorted=False)
+    values, order = scores.gather(1, columns).topk(min(k, columns.shape[1]), sorted=False)
     return values, columns.gather(1, order)

@@ -55,7 +55,10 @@ class StageModule(pl.LightningModule):
             self._table_mean.show(True)
 
     def training_state(self) -> State:
-        """Return the model's state together with the optimizer's, by the names that a checkpoint stores."""
+        """Return the model's state together with the optimizer's, by the names that a checkpoint stores.
+
+        That puts the tables' mean into the model.
+        """
         adam = {f"adam.{n}.{key}": t for n, p in self._trained.items() for key, t in self._adam.state[p].items()}
         iterates = {name: t for mean in (self._mean, self._table_mean) if mean for name, t in mean.iterates.items()}
         self.show_mean()

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.distributed._shard.sharded_tensor import Shard, ShardedTensor
 
+from ...data.devices import empty
 from ...modules.embeddings.tables import held_rows
 
 _RECENCY = 4
 """Step t moves the mean by this over t, so the mean spans about the last fifth of the steps, however many they are."""
-_STEPS_BETWEEN, _WEIGHTS_A_MOVE = 8, 1 << 26
+_STEPS_BETWEEN, _WEIGHTS_A_MOVE = 8, 1 << 25
 """The tables' mean moves once in so many steps, for each so many weights that they have."""
 _ROWS_AT_ONCE = 1 << 14
 
@@ -41,11 +42,15 @@ class RunningMean:
         torch._foreach_lerp_(self._parameters, self._means, max(1 - _RECENCY / (step + 1), 0.0))
 
 
+def _copy_of_rows(rows: Tensor) -> Tensor:
+    return empty(rows.shape, rows.device).copy_(rows.detach())
+
+
 def _copy_of(table: Any) -> Tensor:
     """Copy a whole or sharded table, keeping its shards where they are."""
     if not isinstance(table, ShardedTensor):
-        return table.clone()
-    shards = [Shard(shard.tensor.detach().clone(), shard.metadata) for shard in table.local_shards()]
+        return _copy_of_rows(table)
+    shards = [Shard(_copy_of_rows(shard.tensor), shard.metadata) for shard in table.local_shards()]
     return ShardedTensor._init_from_local_shards_and_global_metadata(shards, table.metadata())
 
 
@@ -65,6 +70,8 @@ class TableMean:
         ]
         weights = sum(table.size().numel() for table in tables.values())
         self._every, self._shown = _STEPS_BETWEEN * (1 + weights // _WEIGHTS_A_MOVE), True
+        self._is_latest = False
+        """Whether the mean is the latest rows, as it is in the first steps, and so has not been put aside."""
 
     def show(self, shown: bool) -> None:
         """Put the mean into the model, or the optimizer's own rows back."""
@@ -72,6 +79,9 @@ class TableMean:
             return
         self._shown = shown
         for held, aside in self._pairs:
+            if self._is_latest:
+                aside.copy_(held)
+                continue
             for ours, theirs in zip(held.split(_ROWS_AT_ONCE), aside.split(_ROWS_AT_ONCE), strict=True):
                 before = ours.clone()
                 ours.copy_(theirs)
@@ -80,6 +90,7 @@ class TableMean:
     def after_step(self, step: int) -> None:
         """Move the mean, if it is due."""
         weight = min(_RECENCY * self._every / (step + 1), 1.0)
-        if weight == 1 or (step + 1) % self._every == 0:
+        self._is_latest = step + 1 < _RECENCY * self._every
+        if (step + 1) % self._every == 0 and not self._is_latest:
             for held, mean in self._pairs:
                 mean.lerp_(held, weight)

@@ -8,6 +8,7 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..runtime.world import World
 
@@ -83,7 +84,9 @@ def reproducible(device: torch.device) -> Iterator[None]:
     # An encoder of the user's own may need an operation that has no such form.
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        # Under `warn_only` the fused kernels of attention would still add by atomics.
+        cudnn = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+        with cudnn, sdpa_kernel(SDPBackend.MATH):
             yield
     finally:
         torch.use_deterministic_algorithms(before[0], warn_only=before[1])
