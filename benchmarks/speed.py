@@ -18,7 +18,6 @@ CONTESTS = {
     "stage-1": (training.stage_1, _RATES),
     "stage-2": (training.stage_2, _RATES),
     "pipeline": (training.pipeline, ["", "measured", "against", "ratio", "goal"]),
-    "gpu": (training.gpu, ["", "measured", "", "", "goal"]),
     "ranking": (ranking.contest, _RATES),
     "bags": (embedding_bag.contest, ["steps a second", "Quorank", "DLRM's way", "ratio", "goal"]),
     "peers": (time_to_accuracy.contest, ["GAUC and time", "Quorank", "peer", "sooner", "goal"]),

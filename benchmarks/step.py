@@ -84,7 +84,7 @@ def sooner(title: str, ours: float, theirs: float, unit: str) -> list[str]:
     return [title, f"{ours:.1f} {unit}", f"{theirs:.1f} {unit}", f"{theirs / ours:.2f}x"]
 
 
-def steps(count: int, batch: int) -> dict[str, Any]:
+def steps(count: int, batch: int | str) -> dict[str, Any]:
     """Settings for six lines of `count` steps, and next to no validation."""
     timed = {"base.max_steps": 6 * count, "trainer.log_steps": count, "base.batch_size": batch}
     return timed | {"validation.max_requests": 8}
@@ -110,11 +110,11 @@ def ranks(ours: Side, theirs: Side) -> Iterator[list[str]]:
     for devices, where in ((1, "one rank"), (2, "two ranks")):
         new, old = (8000 / side.train(tiny, devices)[1] for side in (ours, theirs))
         yield sooner(f"A sharded step of 8 requests, {where}", new, old, "ms")
-    for batch in (2048, 16_384):
-        values = steps(max(61_440 // batch, 4), batch) | A_CORE_EACH
+    for batch, count in (("auto", 40), (2048, 40), (16_384, 5)):
+        values = steps(count, batch) | A_CORE_EACH
         rates = [[side.train(values, devices)[1] for devices in (1, 2)] for side in (ours, theirs)]
         cells = [f"{two:,.0f} against {one:,.0f}: {two / one:.2f}x" for one, two in rates]
-        yield [f"Two ranks against one, batch {batch:,}, requests a second", *cells, ""]
+        yield [f"Two ranks against one, requests a second, batch `{batch}`", *cells, ""]
 
 
 def main() -> None:

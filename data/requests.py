@@ -88,7 +88,8 @@ class UserEvents(NamedTuple):
         cls, sequences: Jagged, rows: np.ndarray, end: np.ndarray, stop: np.ndarray, later: bool = False
     ) -> "UserEvents":
         """Cut them from `sequences`, given each request's row and positions in it. Neighbours share one copy."""
-        opens = np.diff(rows, prepend=-1) != 0
+        opens = np.ones(len(rows), bool)
+        opens[1:] = rows[1:] != rows[:-1]
         firsts, run = np.flatnonzero(opens), np.cumsum(opens) - 1
         start = np.maximum(end - MAX_HISTORY, 0)
         first, last = start, stop

@@ -56,7 +56,7 @@ class Embedded(NamedTuple):
     def histories(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return each request's [T, L, D] events, their [T, L] items and its length, if no sequence is shared."""
         buckets, readout = self.batch.buckets, self.batch.readout
-        width = max((bucket.items.shape[1] for bucket in buckets), default=1)
+        width = max([bucket.items.shape[1] for bucket in buckets] or [1])
         vectors = [functional.pad(self.events_of(b), (0, 0, 0, width - b.items.shape[1])) for b in buckets]
         items = [functional.pad(bucket.items, (0, width - bucket.items.shape[1])) for bucket in buckets]
         events = torch.cat([*vectors, self.items.new_zeros(1, width, self.items.shape[1])])

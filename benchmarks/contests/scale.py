@@ -21,6 +21,7 @@ from quorank.data.jagged import Jagged
 from quorank.data.requests import Requests
 from quorank.data.schema import ITEM, Feature, LogFormat, Objective, Schema
 from quorank.data.synthetic import write_synthetic_log
+from quorank.modules.embeddings.exchange import Exchange
 from quorank.modules.embeddings.layout import Demand, plan_layouts
 from quorank.modules.embeddings.replicated import ReplicatedTables
 from quorank.modules.embeddings.tables import Tables
@@ -107,7 +108,8 @@ def step_seconds(world: World, ids: int) -> list[float]:
     spec = ModelSpec(schema, [layout], settings.model, settings.table, max_history=length)
     assignment = np.zeros((ids, 2), np.int32)
     row_map = RowMap(assignment, layout.partition, {table.name: table.rows for table in layout.tables})
-    collator = Collator(Catalogue(Path(), features), [Field(ITEM, features, (), row_map)], spec.has_candidate_rows)
+    fields = [Field(ITEM, features, (), row_map)]
+    collator = Collator(Catalogue(Path(), features), fields, spec.has_candidate_rows, ranks=world.ranks)
     targets = np.arange(sequences * length)
 
     def batch() -> Batch:
@@ -119,14 +121,15 @@ def step_seconds(world: World, ids: int) -> list[float]:
         requests = Requests(
             histories, targets // length, targets % length + 1, zeros, drawn[:, 1:], labels, zeros, zeros
         )
-        return collator(requests, shared=True).map(lambda tensor: tensor.to(world.device))
+        return collator(requests, shared=True, one_bucket=True).map(lambda tensor: tensor.to(world.device))
 
     if world.ranks == 1:
-        tables = Tables(ReplicatedTables.create(layout.tables, 0, world.device, True, 1e-6))
+        tables = Tables(ReplicatedTables.create(layout.tables, 0, world.device))
     else:
         from quorank.modules.embeddings.sharded import ShardedTables
 
-        tables = Tables(ReplicatedTables({}), ShardedTables(layout.tables, 0, world.device, world.ranks, 1e-6))
+        none, shards = ReplicatedTables({}), ShardedTables(layout.tables, 0, world.device, world.ranks, 1e-6)
+        tables = Tables(none, Exchange(none, shards, world.device, world.control))
     tables.set_learning_rate(0.05)
     model = Model(spec, tables).to(world.device)
     optimizer, times = torch.optim.AdamW(model.network.parameters(), fused=True), []

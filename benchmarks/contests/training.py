@@ -1,6 +1,5 @@
 """Requests a second in both stages and in evaluation. Quorank's are those of real runs, with loader and attributes."""
 
-import json
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,16 +11,14 @@ from plain import Plain
 from torch.nn import functional
 
 from quorank.data.loading.blocks import EventOrder
-from quorank.data.loading.pools import Pools
-from quorank.data.loading.sampler import Sampler
 from quorank.data.loading.stream import training_stream
+from quorank.data.sampling.lists import ListSampler
 from quorank.pipelines.evaluation.held_out import validate
 from quorank.pipelines.runs.building import add_adapter, build_model
 from quorank.pipelines.runs.history import read_history
 from quorank.pipelines.runs.run import Run
 from quorank.pipelines.runtime.world import joined
 from quorank.pipelines.train import train
-from quorank.pipelines.training.feed import Feed
 from quorank.slurm.environment import Place
 
 from .bench import LARGE, REPEATS, SMALL, Bench, Row, judged, quorank, ratio, spread
@@ -54,9 +51,9 @@ def _plain(bench: Bench, log: str, encoder: str, history: int, stage: str) -> li
 
 def _plain_at(bench: Bench, log: str, encoder: str, history: int, stage: str, size: int) -> list[float]:
     data = bench.data(log)
-    sampler = Sampler(Pools.read(data.folder / "pools"), 19)
-    requests = training_stream(data, EventOrder(history), sampler, size, seed=0).requests(0)
-    arrays = requests.sequences.padded(0, history), np.maximum(requests.candidates, 0), requests.user, requests.labels
+    requests = training_stream(data, EventOrder(history, user_events=True), size, seed=0).requests(0)
+    candidates = ListSampler(data, 19, torch.device("cpu")).draw(requests, 0).candidates.clamp(min=0).numpy()
+    arrays = requests.sequences.padded(0, history), candidates, requests.user, np.eye(1, 20).repeat(len(requests), 0)
     *batch, labels = (torch.tensor(array, device=bench.device).long() for array in arrays)
     items, users = (data.catalogue.features[name].size for name in ("item", "user"))
     model = Plain(items, users, encoder, history, adapted=stage != "base").to(bench.device).train(stage != "evaluation")
@@ -111,15 +108,6 @@ def stage_2(bench: Bench) -> Iterator[Row]:
 
 
 def pipeline(bench: Bench) -> Iterator[Row]:
-    folder = _trained(bench, LARGE, windows("base", 60))
-    run, steps = Run.open(folder), iter(range(10**6))
-    with joined(Place(), run.settings.trainer) as world:
-        feed = Feed(run, world, "base", build_model(run, world))
-        epoch = feed.steps_per_epoch
-        targets = int(run.data.sizes("train").targets.sum())
-        (loader,) = bench.rates((lambda: [feed.make(next(steps)).global_size for _ in range(epoch)], targets))
-    yield ratio("the loader alone, against the trainer", loader, speeds(folder), goal=10)
-
     for log in (SMALL, LARGE):
         folder, start = bench.scratch(), time.perf_counter()
         options = bench.options({"base.max_epochs": 4, "adapter.max_epochs": 0})
@@ -135,21 +123,3 @@ def pipeline(bench: Bench) -> Iterator[Row]:
         yield Row(f"waiting for data, {log}", f"{waiting:.1%}", "", "", judged("under 3%", waiting < 0.03))
         yield Row(f"stalled on checkpoints, {log}", f"{stalled:.1%}", "", "", judged("under 2%", stalled < 0.02))
         yield Row(f"`quorank train`, four epochs of {log}", spread([whole], " s"), "", "")
-
-    for size in (2048, 16_384) if bench.device.type == "cpu" or torch.cuda.device_count() > 1 else ():
-        runs = {ranks: bench.scratch() for ranks in (2, 1)}
-        for ranks, folder in runs.items():
-            options = bench.options(windows("base", 122_880 // size) | {"base.batch_size": size, "data.workers": 0})
-            quorank("train", bench.data().folder, "--out", folder, "--devices", ranks, options=options)
-        yield ratio(f"two ranks against one, batch {size:,}", *map(speeds, runs.values()), goal=1.7)
-
-
-def gpu(bench: Bench) -> Iterator[Row]:
-    """The share of ten traced steps in which a kernel was running."""
-    for options in ({}, {"trainer.precision": "bf16", "trainer.compile": True}) if bench.device.type == "cuda" else ():
-        run, large = bench.scratch(), {"base.batch_size": 65_536, "data.workers": 8, "model.encoder": "sasrec"}
-        train(bench.data().folder, run, bench.settings(windows("base", 10) | large | options), devices=1, profile=True)
-        events = json.loads((run / "profile" / "base-rank0.json").read_text())["traceEvents"]
-        starts, ends = np.array(sorted((e["ts"], e["ts"] + e["dur"]) for e in events if e.get("cat") == "kernel")).T
-        idle = np.maximum(starts[1:] - np.maximum.accumulate(ends)[:-1], 0).sum() / (ends.max() - starts[0])
-        yield Row(f"GPU busy, {options or 'defaults'}", f"{1 - idle:.0%}", "", "", judged("90%", idle <= 0.1))

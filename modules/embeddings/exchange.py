@@ -55,12 +55,9 @@ class Shards(Protocol):
 class _Transfer:
     """This is one all-to-all, of a part of each of several tables for each rank. It starts at once."""
 
-    def __init__(
-        self, parts: Sequence[Sequence[Tensor]], sent: np.ndarray, received: np.ndarray, widths: Sequence[int]
-    ) -> None:
-        """`parts` are by table and then by rank. `sent` and `received` count their rows, as [ranks, tables]."""
+    def __init__(self, outgoing: Tensor, sent: np.ndarray, received: np.ndarray, widths: Sequence[int]) -> None:
+        """`outgoing` is by rank and then by table. `sent` and `received` count its rows, as [ranks, tables]."""
         self._widths, self._sizes = widths, received * widths
-        outgoing = torch.cat([part for of_rank in zip(*parts, strict=True) for part in of_rank])
         self.incoming = outgoing.new_empty(int(self._sizes.sum()))
         splits = self._sizes.sum(1).tolist(), (sent * widths).sum(1).tolist()
         self._work: Any = dist.all_to_all_single(self.incoming, outgoing, *splits, async_op=True)
@@ -68,15 +65,24 @@ class _Transfer:
     @classmethod
     def of_vectors(cls, vectors: Sequence[Tensor], sent: np.ndarray, received: np.ndarray) -> "_Transfer":
         """Send each table's [rows, width] vectors, which are in the order of the ranks."""
-        widths = [own.shape[1] for own in vectors]
-        parts = [own.flatten().split(sizes) for own, sizes in zip(vectors, (sent * widths).T.tolist(), strict=True)]
-        return cls(parts, sent, received, widths)
+        widths, flat = [own.shape[1] for own in vectors], [own.flatten() for own in vectors]
+        if len(flat) == 1:
+            return cls(flat[0], sent, received, widths)
+        parts = [own.split_with_sizes(sizes) for own, sizes in zip(flat, (sent * widths).T.tolist(), strict=True)]
+        return cls(_by_rank(parts), sent, received, widths)
 
     def result(self) -> list[Tensor]:
         """Return each table's [rows, width] arrivals, in the order of the ranks."""
         self._work.wait()
-        parts, tables = self.incoming.split(self._sizes.ravel().tolist()), len(self._widths)
+        if (tables := len(self._widths)) == 1:
+            return [self.incoming.view(-1, self._widths[0])]
+        parts = self.incoming.split_with_sizes(self._sizes.ravel().tolist())
         return [torch.cat(parts[table::tables]).view(-1, width) for table, width in enumerate(self._widths)]
+
+
+def _by_rank(parts: Sequence[Sequence[Tensor]]) -> Tensor:
+    """Join parts that are given by table and then by rank."""
+    return torch.cat([part for of_rank in zip(*parts, strict=True) for part in of_rank])
 
 
 @dataclass
@@ -108,16 +114,17 @@ class Exchange:
         """Start sending the rows' numbers: a sharded table's to their owners, and a replicated one's to all."""
         shards = self.shards
         counts = {n: shards.by_owner(n, lookups[n].counts) for n in shards.widths if n in lookups} if shards else {}
-        parts = [lookups[name].rows.int().split(list(own)) for name, own in counts.items()]
+        parts = [lookups[name].rows.split_with_sizes(own) for name, own in counts.items()]
         replicated = [name for name in self._replicated.names if trains and name in lookups]
-        parts += [[lookups[name].rows.int()] * self._ranks for name in replicated]
+        parts += [[lookups[name].rows] * self._ranks for name in replicated]
         if not parts:
             return None
         sent = np.array([[part.shape[0] for part in of_table] for of_table in parts], np.int32).T.copy()
-        everyones = torch.empty(self._ranks, *sent.shape, dtype=torch.int32)
-        dist.all_gather(list(everyones), torch.from_numpy(sent), self._hosts)
-        received = everyones.numpy()[:, self._rank]
-        ids = _Transfer(parts, sent, received, [1] * len(parts))
+        everyones = np.tile(sent, (self._ranks, 1, 1))
+        if self._ranks > 1:
+            dist.all_gather(list(torch.from_numpy(everyones)), torch.from_numpy(sent), self._hosts)
+        received = everyones[:, self._rank]
+        ids = _Transfer(_by_rank(parts).int(), sent, received, [1] * len(parts))
         return _Route(next(iter(lookups.values())).rows, list(counts), replicated, sent, received, ids)
 
     def expect(self, lookups: Mapping[str, Lookup], trains: bool) -> None:
@@ -156,14 +163,14 @@ class Exchange:
             returning = _Transfer.of_vectors(gradients, route.sent[:, :count], route.received[:, :count])
         touched = self._touched(route) if route else {}
         summed = [*(gradient for _, gradient in touched.values()), *dense]
-        total = torch.cat([tensor.flatten() for tensor in summed]) if summed else None
-        summing = dist.all_reduce(total, async_op=True) if total is not None and self._ranks > 1 else None
+        total = torch.cat([tensor.flatten() for tensor in summed]) if summed and self._ranks > 1 else None
+        summing = None if total is None else dist.all_reduce(total, async_op=True)
         if route and returning and self.shards:
             returned = dict(zip(route.sharded, returning.result(), strict=True))
             self.shards.update(route.served_rows, route.served_values, returned)
         if summing is not None and total is not None:
             summing.wait()
-            parts = total.split([tensor.numel() for tensor in summed])
+            parts = total.split_with_sizes([tensor.numel() for tensor in summed])
             torch._foreach_copy_(summed, [part.view_as(tensor) for part, tensor in zip(parts, summed, strict=True)])
         for name, (rows, gradient) in touched.items():
             self._replicated.update(name, rows, gradient)

@@ -26,7 +26,8 @@ from ...data.devices import eager_on_cpu, send
 from ...data.errors import QuorankError
 from ...data.integer_ops import distinct
 from ...data.jagged import offsets_of
-from ..ops.fused import adagrad_step, sum_rows
+from ..ops import kernels
+from ..ops.fused import arrays
 from .layout import Table
 from .placement import RESERVED_SHARE, sharding_type
 from .replicated import initialise
@@ -144,8 +145,8 @@ class ShardedTables:
         for name in names:
             _, weight, accumulator = self._held[name]
             found, places, _ = distinct(self._local(name, rows), len(weight))
-            summed = sum_rows(gradients[name], places, len(found))
-            adagrad_step(weight, accumulator, found, summed, self._rate, self._eps)
+            arguments = arrays(weight, accumulator, found, places, gradients[name])
+            kernels.adagrad_of_parts(self._rate, self._eps, *arguments)
 
     def set_learning_rate(self, rate: float) -> None:
         self._rate = rate

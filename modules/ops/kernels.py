@@ -128,13 +128,43 @@ def adagrad(
 ) -> None:
     """Apply row-wise Adagrad in place to [n] distinct `rows`, whose gradient is [n, D]."""
     for i in range(len(rows)):
-        row, grad, squares = weight[rows[i]], gradient[i], np.float32(0)
-        for k in range(len(row)):
-            squares += grad[k] * grad[k]
-        accumulator[rows[i]] += squares / np.float32(len(row))
-        scale = np.float32(rate) / (np.sqrt(accumulator[rows[i]]) + np.float32(eps))
-        for k in range(len(row)):
-            row[k] -= scale * grad[k]
+        _adagrad_row(rate, eps, weight, accumulator, rows[i], gradient[i])
+
+
+@njit(inline="always", cache=True)
+def _adagrad_row(
+    rate: float, eps: float, weight: np.ndarray, accumulator: np.ndarray, at: int, grad: np.ndarray
+) -> None:
+    row, squares = weight[at], np.float32(0)
+    for k in range(len(row)):
+        squares += grad[k] * grad[k]
+    accumulator[at] += squares / np.float32(len(row))
+    scale = np.float32(rate) / (np.sqrt(accumulator[at]) + np.float32(eps))
+    for k in range(len(row)):
+        row[k] -= scale * grad[k]
+
+
+@kernel
+def adagrad_of_parts(
+    rate: float,
+    eps: float,
+    weight: np.ndarray,
+    accumulator: np.ndarray,
+    rows: np.ndarray,
+    places: np.ndarray,
+    parts: np.ndarray,
+) -> None:
+    """Do as `adagrad`, given [n, D] parts of the gradient and each one's place in `rows`. They are added in place."""
+    first = np.full(len(rows), -1)
+    for i in range(len(places)):
+        if first[places[i]] < 0:
+            first[places[i]] = i
+        else:
+            total, part = parts[first[places[i]]], parts[i]
+            for k in range(len(part)):
+                total[k] += part[k]
+    for i in range(len(rows)):
+        _adagrad_row(rate, eps, weight, accumulator, rows[i], parts[first[i]])
 
 
 @kernel

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ...data.batch import Batch
+from ...data.batch import Batch, Lookup
 from ...data.shapes import padded_values
 from ...modules.model import Model
 
@@ -25,4 +25,6 @@ class CompiledLoss:
     def __call__(self, values: Mapping[str, Tensor], batch: Batch) -> Tensor:
         """Return the summed loss. The results of the step before, its gradients too, are overwritten."""
         torch.compiler.cudagraph_mark_step_begin()
-        return self._loss(padded_values(values, batch, self._rows), batch)
+        # The graph does not read the rows, but would be compiled anew for each number of them.
+        lookups = {name: Lookup(lookup.rows.new_empty(0), lookup.inverse) for name, lookup in batch.lookups.items()}
+        return self._loss(padded_values(values, batch, self._rows), batch._replace(lookups=lookups))
