@@ -68,7 +68,7 @@ class _Transfer:
         widths, flat = [own.shape[1] for own in vectors], [own.flatten() for own in vectors]
         if len(flat) == 1:
             return cls(flat[0], sent, received, widths)
-        parts = [own.split_with_sizes(sizes) for own, sizes in zip(flat, (sent * widths).T.tolist(), strict=True)]
+        parts = [own.split_with_sizes(sizes.tolist()) for own, sizes in zip(flat, (sent * widths).T, strict=True)]
         return cls(_by_rank(parts), sent, received, widths)
 
     def result(self) -> list[Tensor]:
