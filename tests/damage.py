@@ -27,7 +27,6 @@ from quorank.data.prepare.prepare import prepare
 from quorank.data.prepare.settings import PrepareSettings
 from quorank.data.settings import RequestFormat
 from quorank.data.transforms import FeatureList
-from quorank.pipelines.evaluation import report
 from quorank.pipelines.evaluation.evaluate import evaluate
 from quorank.pipelines.features import apply_features
 from quorank.pipelines.rank import rank
@@ -179,8 +178,6 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--quick", action="store_true", help="Leave out the uses that prepare, train or evaluate.")
     options, total = parser.parse_args(), Counter()
-    # Drawing the curves would take most of the time, so their points are compared.
-    report.render_report = lambda name, result, curves: repr(curves)
     with tempfile.TemporaryDirectory(dir=IN_MEMORY) as name:
         root = Path(name).resolve()
         with redirect_stderr(io.StringIO()):

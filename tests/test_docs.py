@@ -57,6 +57,7 @@ OTHER_PAGES = ["docs/serve.md"]
 BENCHMARK_PAGES = [
     "docs/accuracy.md",
     "docs/speed.md",
+    "docs/step.md",
     *(f"docs/{n}-results.md" for n in ("catalogue", "serving", "table", "traffic", "tuning")),
 ]
 PATH = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "GLOO_SOCKET_IFNAME": "lo"}
@@ -207,6 +208,13 @@ def test_the_benchmark_commands_run(data, tmp_path, monkeypatch, page):
         for name, result in {"write_inputs": None, "make": None, "medians": (1, 2), "seconds_to_score": 1}.items():
             monkeypatch.setattr(benchmark, name, lambda *_, result=result, **__: result)
         monkeypatch.setattr(os, "environ", dict(os.environ))
+    elif page == "docs/step.md":
+        # The earlier releases are not installed here, so this one stands in for them.
+        ours = benchmark.Side("ours", [sys.executable], tmp_path, settings={"data.shared_negatives": 0})
+        monkeypatch.setattr(benchmark.Side, "data", lambda *_: data.folder)
+        measured = ours.probe(0)
+        monkeypatch.setattr(benchmark.Side, "probe", lambda *_: measured)
+        sys.argv += ["--only", "loader"]
     elif page == "docs/speed.md":
         monkeypatch.setattr("contests.embedding_bag._IDS", [2000, 5000])
         sys.argv += ["--only", "bags"]
