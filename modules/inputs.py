@@ -16,6 +16,7 @@ from .spec import ModelSpec
 
 _PIECES = 8
 """A number's vector is linear in each of so many equal pieces of its rank."""
+_PIECE = 2 * RANK_BOUND / _PIECES
 
 
 class Candidates(NamedTuple):
@@ -57,8 +58,10 @@ class Embedded(NamedTuple):
         """Return each request's [T, L, D] events, their [T, L] items and its length, if no sequence is shared."""
         buckets, readout = self.batch.buckets, self.batch.readout
         width = max([bucket.items.shape[1] for bucket in buckets] or [1])
-        vectors = [functional.pad(self.events_of(b), (0, 0, 0, width - b.items.shape[1])) for b in buckets]
-        items = [functional.pad(bucket.items, (0, width - bucket.items.shape[1])) for bucket in buckets]
+        vectors, items = [self.events_of(bucket) for bucket in buckets], [bucket.items for bucket in buckets]
+        if len(buckets) > 1:
+            vectors = [functional.pad(own, (0, 0, 0, width - own.shape[1])) for own in vectors]
+            items = [functional.pad(own, (0, width - own.shape[1])) for own in items]
         events = torch.cat([*vectors, self.items.new_zeros(1, width, self.items.shape[1])])
         return (
             take(events.flatten(1), readout).unflatten(1, (width, -1)),
@@ -72,16 +75,16 @@ class PiecewiseLinear(nn.Module):
 
     def __init__(self, numbers: int, dim: int, std: float = 0.05) -> None:
         super().__init__()
-        bounds = torch.linspace(-RANK_BOUND, RANK_BOUND, _PIECES + 1)
-        self.low, self.high = nn.Buffer(bounds[:-1], persistent=False), nn.Buffer(bounds[1:], persistent=False)
+        self.starts = nn.Buffer(_PIECE * torch.arange(_PIECES // 2)[:, None], persistent=False)
         self.slopes = nn.Parameter(std * torch.randn(numbers, 1, dim).repeat(1, _PIECES, 1))
 
     def forward(self, ranks: Tensor) -> Tensor:
         """Map [n, numbers] ranks to [n, D]."""
-        # With the numbers innermost, the loops are long enough to vectorise.
-        low, high = self.low[:, None], self.high[:, None]
-        ramps = ranks[:, None].clamp(low, high) - torch.zeros_like(low).clamp(low, high)
-        return ramps.flatten(1) @ self.slopes.transpose(0, 1).flatten(0, 1)
+        # Mirrored, the pieces below 0 are like those above, so all share their bounds. With the numbers innermost,
+        # the loops are long enough to vectorise.
+        ramps = (torch.cat([ranks, -ranks], 1)[:, None] - self.starts).clamp(0, _PIECE)
+        below, above = self.slopes.chunk(2, 1)
+        return ramps.flatten(1) @ torch.cat([above, -below.flip(1)]).transpose(0, 1).flatten(0, 1)
 
 
 class Projection(nn.Module):

@@ -86,7 +86,10 @@ class DeepSparseNetwork(SparseInteraction):
         groups = []
         for layout in self._deep:
             x = self.field(embedded, layout.name).unflatten(0, (-1, len(layout.members) or 1))
-            groups.append(torch.einsum("rfw,fwd->rfd", x, self.widen[layout.name]) if layout.name in self.widen else x)
+            if layout.name in self.widen:
+                # Each field has a matrix of its own. onnxruntime is slow at the einsum that would say so.
+                x = (x.transpose(0, 1) @ self.widen[layout.name]).transpose(0, 1)
+            groups.append(x)
         x = torch.cat(groups, 1) if len(groups) > 1 else groups[0]
         if len(self.directions):
             x = self._moved(x, self.numbers(embedded)[:, self.numeric[:, 0]])
