@@ -19,9 +19,14 @@ CPU_LOOPS = True
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
 
 
+def has_loops(x: Tensor) -> bool:
+    """Tell whether Numba loops work on `x`. The loader asks this, since another thread may be compiling meanwhile."""
+    return CPU_LOOPS and x.is_cpu
+
+
 def eager_on_cpu(x: Tensor) -> bool:
     """Return whether `x` is on a CPU and outside tracing and compiling, which need stock operations."""
-    return CPU_LOOPS and x.is_cpu and not torch.compiler.is_compiling() and not torch.jit.is_tracing()
+    return has_loops(x) and not torch.compiler.is_compiling() and not torch.jit.is_tracing()
 
 
 def empty(shape: Sequence[int], device: torch.device) -> Tensor:

@@ -12,7 +12,7 @@ from numba import njit
 from torch import Tensor
 
 from . import hashing
-from .devices import eager_on_cpu
+from .devices import has_loops
 from .hashing import slot_of
 
 
@@ -27,7 +27,7 @@ def _shifted(x: Tensor, bits: int) -> Tensor:
 
 def uniforms(key: int, counters: Tensor) -> Tensor:
     """Return one float64 in [0, 1) for each int64 counter, as `hashing.uniforms` does."""
-    if eager_on_cpu(counters):
+    if has_loops(counters):
         return torch.from_numpy(hashing.uniforms(key, counters.numpy().ravel()).reshape(counters.shape))
     x = (counters + 1) * _signed(hashing.GOLDEN) + key
     for bits, factor in hashing.MIXING:
@@ -60,7 +60,7 @@ class Distinct(NamedTuple):
 def distinct(values: Tensor, bound: int, blocks: int = 1) -> Distinct:
     """Find the distinct values of a vector of integers in [0, bound). A first value of 0 stays the first."""
     block = -(-bound // blocks)
-    if eager_on_cpu(values):
+    if has_loops(values):
         found, inverse = hashing.distinct(values.numpy(), bound)
         counts = _group(found, inverse, block, blocks) if blocks > 1 else np.array([len(found)])
         return Distinct(*map(torch.from_numpy, (found, inverse, counts)))
@@ -95,11 +95,13 @@ def _group(found: np.ndarray, inverse: np.ndarray, block: int, blocks: int) -> n
 
 def occurrences(values: Tensor, items: Tensor, starts: Tensor, stops: Tensor) -> Tensor:
     """Count how often each of the [T, K] values occurs in its row's `items[starts[t]:stops[t]]`."""
-    if eager_on_cpu(values):
+    if has_loops(values):
         return torch.from_numpy(_occurrences(values.numpy(), items.numpy(), starts.numpy(), stops.numpy()))
     keys = (items.long() * (len(items) + 1) + torch.arange(len(items), device=items.device)).sort().values
     firsts = values.long() * (len(items) + 1)
-    low, high = (torch.searchsorted(keys, firsts + ends[:, None], out_int32=True) for ends in (starts, stops))
+    low, high = (
+        torch.searchsorted(keys, (firsts + ends[:, None]).contiguous(), out_int32=True) for ends in (starts, stops)
+    )
     return high - low
 
 
@@ -137,7 +139,7 @@ def first_distinct(values: Tensor, usable: Tensor, count: int) -> Tensor:
 
     The values are [T, K], and not negative.
     """
-    if eager_on_cpu(values):
+    if has_loops(values):
         return torch.from_numpy(_first_distinct(values.numpy(), usable.numpy(), count))
     ordered, order = torch.where(usable, values, -1).sort(dim=1, stable=True)
     opens = ordered != torch.cat([torch.full_like(ordered[:, :1], -1), ordered[:, :-1]], 1)
@@ -165,18 +167,11 @@ def _first_distinct(values: np.ndarray, usable: np.ndarray, count: int) -> np.nd
     return columns
 
 
-def marked(columns: Tensor, starts: Tensor, stops: Tensor, width: int, total: int) -> Tensor:
-    """Return a [T, width] mask, in whose row t `columns[starts[t]:stops[t]]` are set. `width` itself sets none.
-
-    The ranges' lengths add up to `total`.
-    """
-    if eager_on_cpu(columns):
+def marked(columns: Tensor, starts: Tensor, stops: Tensor, width: int) -> Tensor:
+    """Return a [T, width] mask, in whose row t `columns[starts[t]:stops[t]]` are set. `width` itself sets none."""
+    if has_loops(columns):
         return torch.from_numpy(_marked(columns.numpy(), starts.numpy(), stops.numpy(), width))
-    lengths, cells = stops - starts, len(starts) * width
-    firsts = (width * torch.arange(len(starts), device=starts.device)).repeat_interleave(lengths, output_size=total)
-    own = gather(columns, ranges(starts, lengths, total))
-    marks = torch.zeros(cells + 1, dtype=torch.bool, device=starts.device)
-    return marks.index_fill_(0, torch.where(own < width, firsts + own, cells), True)[:cells].view(len(starts), width)
+    return occurrences(torch.arange(width, device=starts.device).expand(len(starts), -1), columns, starts, stops) > 0
 
 
 @njit(nogil=True, cache=True)

@@ -54,10 +54,13 @@ class FixedShapes:
 
     def _sizes(self, batch: Batch) -> Sizes:
         needed = self._measured(batch)
-        scale = 2 ** math.ceil(math.log2(max(1, *(size / self._usual[axis] for axis, size in needed.items()))))
+        growth = {axis: max(size / self._usual[axis], 1) for axis, size in needed.items()}
+        # One long list or history says nothing of the other axes, which grow together.
+        scales = {axis: 4 ** math.ceil(math.log(growth.pop(axis), 4)) for axis in (WIDTH, LENGTH)}
+        scales |= dict.fromkeys(growth, 2 ** math.ceil(math.log2(max(growth.values()))))
         sizes = {}
         for axis, usual in self._usual.items():
-            size = min(math.ceil(scale * usual), max(self._limits.get(axis, math.inf), needed[axis]))
+            size = max(min(math.ceil(scales[axis] * usual), self._limits.get(axis, math.inf)), needed[axis])
             # A spare row takes the spare ids of a multi-valued field into its bag.
             sizes[axis] = int(size if axis in (WIDTH, LENGTH) else (size // _MULTIPLE + 1) * _MULTIPLE)
         return sizes | {"user": sizes["request"]}

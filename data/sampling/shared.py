@@ -42,6 +42,5 @@ class SharedSampler:
         columns = torch.searchsorted(items, had)
         columns = torch.where(items[columns.clamp(max=len(items) - 1)] == had, columns, len(items))
         starts = events.end if self._repeats else events.start
-        total = int((events.stop - starts).sum())
-        avoided = marked(columns, send(starts, device), send(events.stop, device), len(items), total)
+        avoided = marked(columns, send(starts, device), send(events.stop, device), len(items))
         return SharedNegatives(items, send(log_chances, device), avoided)

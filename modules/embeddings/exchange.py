@@ -58,7 +58,7 @@ class _Transfer:
     def __init__(self, outgoing: Tensor, sent: np.ndarray, received: np.ndarray, widths: Sequence[int]) -> None:
         """`outgoing` is by rank and then by table. `sent` and `received` count its rows, as [ranks, tables]."""
         self._widths, self._sizes = widths, received * widths
-        self.incoming = outgoing.new_empty(int(self._sizes.sum()))
+        self.outgoing, self.incoming = outgoing, outgoing.new_empty(int(self._sizes.sum()))
         splits = self._sizes.sum(1).tolist(), (sent * widths).sum(1).tolist()
         self._work: Any = dist.all_to_all_single(self.incoming, outgoing, *splits, async_op=True)
 
@@ -137,7 +137,8 @@ class Exchange:
         """Return the values of the sharded tables' rows. If it `trains`, `step` will apply their gradients."""
         if self._expected is not None and self._expected.first_rows is next(iter(lookups.values())).rows:
             route, self._expected = self._expected, None
-            self._side.hand_over(route.ids.incoming)
+            # Only this stream waits for the transfer, so the side stream must not reuse either buffer before it has.
+            self._side.hand_over([route.ids.outgoing, route.ids.incoming])
         elif (route := self._route(lookups, trains)) is None:
             return {}
         if trains:

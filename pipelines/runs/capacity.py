@@ -118,7 +118,8 @@ def _footprint(data: Dataset | None, layouts: Sequence[FieldLayout], settings: S
     # A weight has a gradient and two moments, and with a running mean two copies more.
     dense = 4 * (4 + 2 * settings.base.running_mean) * dense_weights(data and data.schema, settings, "base")
     steps = [_step(data, layouts, settings, stage, cluster) for stage in settings.stages if cluster.ranks > 1]
-    host = _MAPPED_BYTES_PER_ITEM * items + cluster.devices * (in_tables + dense)
+    sharded = sum(table.bytes_per_device for table in tables if table.placement != "replicated")
+    host = _MAPPED_BYTES_PER_ITEM * items + in_tables + dense + (cluster.devices - 1) * sharded
     export = sum(layout.exported_bytes for layout in layouts) + _EXPORTED_BYTES_PER_ITEM * items
     problem = None
     if (device := in_tables + ids + dense) > (room := cluster.gpu_memory * (1 - RESERVED_SHARE)):

@@ -149,6 +149,9 @@ class Checkpoints:
         """Copy the state to host memory, then write it while training goes on."""
         self.wait()
         writer = Writer(self._folder / name, progress.model_copy(deep=True), self._keep, self._run)
+        if self._world.rank > 0:
+            # What all ranks hold alike is staged and written by the first.
+            state = {name: tensor for name, tensor in state.items() if hasattr(tensor, "local_shards")}
         parts = {(name, first): part for name, tensor in state.items() for first, part in held_rows(tensor)}
         # When no step is left there is nothing to overlap with, so a CPU's own memory is written at once.
         ended = [stage.ended for stage in progress.stages.values()]

@@ -42,7 +42,7 @@ def test_ranges_of_items_are_counted_and_marked():
     tensors = [torch.from_numpy(array) for array in (items, starts, stops)]
     expected = [[own.count(value) for value in row] for row, own in zip(values, ranges, strict=True)]
     assert occurrences(torch.from_numpy(values), *tensors).tolist() == expected
-    marks = marked(tensors[0].long(), *tensors[1:], 12, sum(map(len, ranges)))
+    marks = marked(tensors[0].long(), *tensors[1:], 12)
     assert marks.tolist() == [[column in own for column in range(12)] for own in ranges]
 
 

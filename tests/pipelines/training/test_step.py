@@ -9,6 +9,7 @@ from torch._dynamo.utils import counters
 from quorank.data import collate
 from quorank.data.prepare.prepare import prepare
 from quorank.data.prepare.settings import PrepareSettings
+from quorank.data.shapes import FixedShapes
 from quorank.data.synthetic import write_synthetic_traffic
 from quorank.modules.registry import ENCODERS
 from quorank.pipelines.runs.building import add_adapter, build_model
@@ -183,3 +184,21 @@ def test_a_whole_run_compiles_a_few_times_and_trains_the_same_weights(sets, tmp_
         train(sets[kind], tmp_path / folder, small(BRIEF | whole | {"trainer.compile": compiles}), 1)
     assert 2 <= len(graphs) <= 8 and not counters["graph_break"]
     assert_same_state(last_state(tmp_path / "eager"), last_state(tmp_path / "compiled"), 1e-3)
+
+
+def test_one_long_list_widens_its_batch_and_lengthens_nothing_else(sets, tmp_path):
+    run, world, model = parts_of(sets, tmp_path, "gru4rec", "base", "cpu", {})
+    batch = (feed := Feed(run, world, "base", model)).make(0).batch
+    shapes, wide = FixedShapes(feed._collator.fields, {}, [batch]), {}
+    for name in ("candidates", "mask", "labels"):
+        wide[name] = torch.nn.functional.pad(getattr(batch, name), (0, 500))
+    usual, padded = shapes(batch), shapes(batch._replace(**wide))
+    assert len(padded.mask) == len(usual.mask) and 508 <= padded.mask.shape[1] < 4 * 508
+    assert (padded.items.shape, padded.buckets[0].items.shape) == (usual.items.shape, usual.buckets[0].items.shape)
+
+
+def test_a_batch_is_the_same_while_another_thread_compiles(sets, tmp_path, monkeypatch):
+    run, world, model = parts_of(sets, tmp_path, "catalogue", "base", "cpu", {})
+    before = (feed := Feed(run, world, "base", model)).make(0).batch
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    assert torch.equal(feed.make(0).batch.items, before.items)
