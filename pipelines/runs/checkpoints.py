@@ -168,10 +168,10 @@ class Checkpoints:
         self._staging.wait()
         dcp.save(state, storage_writer=writer, planner=Planner(parts), process_group=self._group)
 
-    def raise_if_failed(self) -> None:
-        """Raise the error of a background write that has failed, without waiting for one that is still running."""
-        if self._pending is not None and self._pending.done():
-            self.wait()
+    @property
+    def has_failed(self) -> bool:
+        """Tell whether this rank has seen the background write fail. It fails on all, but not at the same moment."""
+        return self._pending is not None and self._pending.done() and self._pending.exception() is not None
 
     def wait(self) -> None:
         """Wait for the background write, if there is one, and raise `TrainingFailed` if it fails."""

@@ -4,7 +4,7 @@ import ctypes
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -116,6 +116,18 @@ def _computing_on(threads: int) -> Iterator[None]:
 
 
 @contextmanager
+def _yielding_threads(wanted: bool) -> Iterator[None]:
+    """Threads that start in here do not preempt others on waking. gloo's would, and then spin on a lock that is held."""
+    wanted = wanted and sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER
+    with ExitStack() as stack:
+        if wanted:
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
+@contextmanager
 def joined(place: Place, settings: TrainerSettings) -> Iterator[World]:
     """Join the process group, and leave the calling program's threads and random state as they were."""
     if dist.is_initialized():
@@ -128,16 +140,17 @@ def joined(place: Place, settings: TrainerSettings) -> Iterator[World]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     hook = sys.excepthook
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo",
-        store=meet(place, timeout),
-        rank=place.rank,
-        world_size=place.ranks,
-        timeout=timeout,
-        device_id=device if device.type == "cuda" else None,
-    )
-    sys.excepthook = hook  # torch wraps it anew on every call.
-    world = World(place, device, timeout, dist.new_group(backend="gloo", timeout=timeout))
+    with _yielding_threads(device.type == "cpu" and place.ranks > 1):
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            store=meet(place, timeout),
+            rank=place.rank,
+            world_size=place.ranks,
+            timeout=timeout,
+            device_id=device if device.type == "cuda" else None,
+        )
+        sys.excepthook = hook  # torch wraps it anew on every call.
+        world = World(place, device, timeout, dist.new_group(backend="gloo", timeout=timeout))
     failed = True
     try:
         with _computing_on(threads), torch.random.fork_rng([device] if device.type == "cuda" else []):

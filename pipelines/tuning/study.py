@@ -36,7 +36,7 @@ class StudyManifest(Manifest):
     budget: float
     search: SearchSettings
     fixed: dict[str, Any]
-    """The user gave these settings."""
+    """The user gave these settings, but for any warm-up that follows from them."""
     space: Space
     defaults: dict[str, Any]
     """The default settings lie at this point of the space."""
@@ -73,12 +73,15 @@ def plan_study(
         return earlier.model_copy(update={"budget": budget, "data": run.data.folder})
     if out.exists() and (not out.is_dir() or {path.name for path in out.glob("[!.]*")} - {SLURM_FOLDER, STUDY_FILE}):
         raise QuorankError(f"{out} holds other files and is not a study: it has no {STUDY_FILE}; choose another --out")
+    # Trials give their rates, which would turn off the warm-up that the defaults have.
+    paces = {f"{stage}.warmup_steps": run.pace(stage).warmup_steps for stage in run.settings.stages}
+    warmups = {name: steps for name, steps in paces.items() if steps and name not in space}
     return StudyManifest(
         data=run.data.folder,
         fingerprint=run.manifest.fingerprint,
         budget=budget,
         search=search,
-        fixed=fixed,
+        fixed=warmups | fixed,
         space=space,
         defaults=inside(space, resolved(run)),
         hints=[inside(space, values) for values in nearest_settings(search.warm_start, meta)],

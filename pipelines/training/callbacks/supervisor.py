@@ -61,9 +61,11 @@ class Supervisor(pl.Callback):
             self._tracker.log(self._progress.total_steps, self._module.stage, {"epoch": self._epoch, **values})
 
         overdue = time.monotonic() - self._saved_at > 60 * settings.checkpoint.every_minutes
-        stopping, overdue = self._world.gather_numbers(len(received_signals), overdue).any(0).tolist()
+        flags = self._world.gather_numbers(len(received_signals), overdue, self._checkpoints.has_failed)
+        stopping, overdue, failed = flags.any(0).tolist()
         trainer.should_stop = stopping or self._stage.ended
-        self._checkpoints.raise_if_failed()
+        if failed:
+            self._checkpoints.wait()
         if saving or overdue or trainer.should_stop or self._stage.best_step == step or step in self._stage.snapshots:
             self.save()
         if logging:
