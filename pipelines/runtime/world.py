@@ -117,7 +117,7 @@ def _computing_on(threads: int) -> Iterator[None]:
 
 @contextmanager
 def _yielding_threads(wanted: bool) -> Iterator[None]:
-    """Threads that start in here do not preempt others on waking. gloo's would, and then spin on a lock that is held."""
+    """Threads that start in here do not preempt others on waking. gloo's would, and hold up their own rank."""
     wanted = wanted and sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER
     with ExitStack() as stack:
         if wanted:
