@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..dataset import Dataset
-from ..devices import resident, send
+from ..devices import has_loops, resident, send
 from ..hashing import combined, key_of
 from ..integer_ops import first_distinct, gather, occurrences, uniforms
 from ..loading.blocks import EventOrder
@@ -33,6 +33,17 @@ class Lists(NamedTuple):
     """[T, 1 + negatives], the positive first, filled with `PADDING`."""
     fallbacks: Tensor
     """The number of events whose pools ran out, so that they took negatives from all items, or have fewer."""
+
+
+class _Targets(NamedTuple):
+    """These are events on the device, each with a name that seeds its draws, and its ranges of `UserEvents`."""
+
+    positives: Tensor
+    names: Tensor
+    first: Tensor
+    last: Tensor
+    end: Tensor
+    stop: Tensor
 
 
 class ListSampler:
@@ -67,12 +78,24 @@ class ListSampler:
 
     def draw(self, requests: Requests, key: int) -> Lists:
         """Draw for requests that have their `user_events`, and their positive as their only candidate."""
-        device, events, tries = self._device, requests.user_events, self._tries
+        events, tries, everything = requests.user_events, self._tries, self._tries + self._tries // 3
         assert events is not None and tries
-        positives = send(requests.candidates, device)
         names = combined(combined(requests.user, requests.past_events), requests.candidates[:, 0]).view("int64")
-        counters = send(names, device)[:, None] + torch.arange(_CHOICES + tries + tries // 3, device=device)
-        choices, own, spare = uniforms(key, counters).split([_CHOICES, tries, tries // 3], 1)
+        parts = requests.candidates, names, events.first, events.last, events.end, events.stop
+        targets, items = _Targets(*(send(part, self._device) for part in parts)), send(events.items, self._device)
+        width = min(math.ceil(1.5 * self._negatives) + 4, tries) if has_loops(items) else everything
+        negatives, last = self._fresh(targets, items, key, width)
+        # A CPU can look at its results for free, so it makes later proposals only for the lists that need them.
+        while width < everything and len(short := (last == width).nonzero()[:, 0]):
+            width = min(2 * width, everything)
+            negatives[short], last[short] = self._fresh(_Targets(*(own[short] for own in targets)), items, key, width)
+        return Lists(torch.cat([targets.positives, negatives], 1), (last >= tries).sum())
+
+    def _fresh(self, targets: _Targets, items: Tensor, key: int, width: int) -> tuple[Tensor, Tensor]:
+        """Return the negatives among each event's first `width` proposals, and the last one's column, or `width`."""
+        device, positives, tries = self._device, targets.positives, min(self._tries, width)
+        counters = targets.names[:, None] + torch.arange(_CHOICES + width, device=device)
+        choices, own, spare = uniforms(key, counters).split([_CHOICES, tries, width - tries], 1)
         popular = choices[:, :1] < 0.5
 
         places = self._first + own * self._size if self._fair else self._mixed(positives, choices[:, 1:], own)
@@ -82,19 +105,18 @@ class ListSampler:
         drawn = torch.where(aliased, gather(self._alias, slots), gather(self._items, slots))
         proposals = torch.cat([drawn, gather(self._items, (self._first + spare * self._size).long())], 1)
 
-        items = send(events.items, device)
-        had = occurrences(proposals, items, send(events.first, device), send(events.last, device))
+        had = occurrences(proposals, items, targets.first, targets.last)
         if self._counts is None:
             usable = had == 0
         else:
             # The user's own events are taken out of the pool, or they would make the history's items likelier.
-            by_event = popular & (torch.arange(proposals.shape[1], device=device) < tries)
+            by_event = popular & (torch.arange(width, device=device) < tries)
             coins = uniforms(key_of(key, "own"), counters[:, _CHOICES:].contiguous())
             usable = gather(self._counts, proposals) * torch.where(by_event, 1 - coins, 1) > had
-            usable &= occurrences(proposals, items, send(events.end, device), send(events.stop, device)) == 0
+            usable &= occurrences(proposals, items, targets.end, targets.stop) == 0
         columns = first_distinct(proposals, usable, self._negatives)
         negatives = torch.nn.functional.pad(proposals, (0, 1), value=PADDING).gather(1, columns)
-        return Lists(torch.cat([positives, negatives], 1), (columns[:, -1] >= tries).sum())
+        return negatives, columns[:, -1]
 
     def _mixed(self, positives: Tensor, choices: Tensor, numbers: Tensor) -> Tensor:
         """Map [T, K] numbers to places in up to three pools: one of the positive's, and others at random."""

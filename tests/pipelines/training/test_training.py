@@ -250,7 +250,8 @@ VARIANTS = [
     *({"embedding.combine": name} for name in ("product", "concat", "features", "path")),
     {"embedding.partition": "chinese_remainder", "embedding.parts": 3, "embedding.compression": 4},
     {"embedding.kind": "hash", "embedding.compression": 4},
-    {"embedding.kind": "full", "model.features": False, "model.head": "mlp", "model.loss": "bce"},
+    # With no popularity and no dot product, it only begins to learn in its second epoch.
+    {"embedding.kind": "full", "model.features": False, "model.head": "mlp", "model.loss": "bce", "base.max_epochs": 4},
     {"trainer.precision": "bf16", "embedding.placement": "sharded"},
 ]
 
