@@ -26,6 +26,8 @@ class Pace(BaseModel):
     learning_rate: float
     table_learning_rate: float
     warmup_steps: int = 0
+    growth: float = 1.0
+    """The batch is so many times the usual one."""
     ranks: int = 1
     """They were chosen for this many."""
 
@@ -66,7 +68,9 @@ def choose_pace(data: Dataset, settings: Settings, stage: Stage, ranks: int = 1)
     size = _given_or(given.batch_size, max(usual, min(usual * min(ranks, _MOST_GROWTH), filling)))
     growth = min(max(size / usual, 1), _MOST_GROWTH)
     plain, suited = _plain_rates(stage, min(size, usual)), usual_rates(data, settings, stage)
-    dense = suited.get("learning_rate", plain[0]) * math.sqrt(growth)
+    # Against shared negatives, a higher dense rate only trains a worse model.
+    retrieves = stage == "base" and settings.data.shared_negatives > 0
+    dense = suited.get("learning_rate", plain[0]) * (1 if retrieves else math.sqrt(growth))
     tables = suited.get("table_learning_rate", plain[1]) * math.sqrt(growth)
     warmup = round(_WARMUP_STEPS_A_DOUBLING * math.log2(growth)) if given.learning_rate == "auto" else 0
     return Pace(
@@ -74,6 +78,7 @@ def choose_pace(data: Dataset, settings: Settings, stage: Stage, ranks: int = 1)
         learning_rate=_given_or(given.learning_rate, dense),
         table_learning_rate=_given_or(given.table_learning_rate, tables),
         warmup_steps=_given_or(given.warmup_steps, warmup),
+        growth=growth,
         ranks=ranks,
     )
 

@@ -75,7 +75,7 @@ class StageModule(pl.LightningModule):
         epoch = self.progress.steps_per_epoch
         if self.stage == "base" and self.model.spec.retrieves:
             # A small log's epoch gains less than validation's noise, which would then halve the rates too soon.
-            epoch *= min(max(_STEPS_TO_A_CLEAR_GAIN // epoch, 1), 4)
+            epoch *= min(max(_STEPS_TO_A_CLEAR_GAIN // epoch, 1), round(4 * self._pace.growth**0.5))
         return self.stage_settings.validate_every_steps or min(epoch, _MOST_STEPS_UNVALIDATED)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

@@ -176,7 +176,7 @@ def resolved(run: Run) -> dict[str, Any]:
     """Return the run's settings, with numbers for those that were left to it."""
     values = values_of(run.settings)
     for stage in run.settings.stages:
-        values |= {f"{stage}.{name}": value for name, value in run.pace(stage) if name != "ranks"}
+        values |= {f"{stage}.{name}": value for name, value in run.pace(stage) if name not in ("growth", "ranks")}
     if values["table.l2"] == "auto":
         values["table.l2"] = run.data.schema.l2
     return values

@@ -40,7 +40,9 @@ def test_the_ranks_decide_only_the_batch(data, planted, tmp_path, of_table):
     data = planted[1] if of_table else data
     one, four, many = (pace(data, tmp_path, ranks=ranks) for ranks in (1, 4, 64))
     assert (four.batch_size, many.batch_size) == (4 * one.batch_size, 8 * one.batch_size)
-    assert four.learning_rate == pytest.approx(2 * one.learning_rate)
+    assert four.learning_rate == pytest.approx((2 if of_table else 1) * one.learning_rate)
+    lists = [pace(data, tmp_path, ranks=ranks, data__shared_negatives=0).learning_rate for ranks in (1, 4)]
+    assert lists[1] == pytest.approx(2 * lists[0])
     assert four.table_learning_rate > one.table_learning_rate and 0 < four.warmup_steps < many.warmup_steps
     for ranks in (1, 16):
         assert pace(data, tmp_path, "base", ranks, base__batch_size=four.batch_size) == four.model_copy(
@@ -88,7 +90,7 @@ def test_an_older_run_goes_on_as_it_was(data, tmp_path):
     for _ in range(2):
         run = Run.open(tmp_path)
         run.settle_paces(["base", "adapter"], 8)
-        assert [tuple(dict(run.pace(stage)).values()) for stage in ("base", "adapter")] == [
+        assert [tuple(run.pace(stage).model_dump(exclude={"growth"}).values()) for stage in ("base", "adapter")] == [
             (8192, 0.006, 0.1, 0, 1),
             (32, 0.003, 0.05, 0, 1),
         ]
