@@ -68,10 +68,9 @@ def choose_pace(data: Dataset, settings: Settings, stage: Stage, ranks: int = 1)
     size = _given_or(given.batch_size, max(usual, min(usual * min(ranks, _MOST_GROWTH), filling)))
     growth = min(max(size / usual, 1), _MOST_GROWTH)
     plain, suited = _plain_rates(stage, min(size, usual)), usual_rates(data, settings, stage)
-    # Against shared negatives, a higher dense rate only trains a worse model.
-    retrieves = stage == "base" and settings.data.shared_negatives > 0
-    dense = suited.get("learning_rate", plain[0]) * (1 if retrieves else math.sqrt(growth))
-    tables = suited.get("table_learning_rate", plain[1]) * math.sqrt(growth)
+    # Against shared negatives, higher rates make the loss spike, and the model may never recover.
+    scale = 1 if stage == "base" and settings.data.shared_negatives else math.sqrt(growth)
+    dense, tables = suited.get("learning_rate", plain[0]) * scale, suited.get("table_learning_rate", plain[1]) * scale
     warmup = round(_WARMUP_STEPS_A_DOUBLING * math.log2(growth)) if given.learning_rate == "auto" else 0
     return Pace(
         batch_size=size,

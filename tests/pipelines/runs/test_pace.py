@@ -40,10 +40,11 @@ def test_the_ranks_decide_only_the_batch(data, planted, tmp_path, of_table):
     data = planted[1] if of_table else data
     one, four, many = (pace(data, tmp_path, ranks=ranks) for ranks in (1, 4, 64))
     assert (four.batch_size, many.batch_size) == (4 * one.batch_size, 8 * one.batch_size)
-    assert four.learning_rate == pytest.approx((2 if of_table else 1) * one.learning_rate)
-    lists = [pace(data, tmp_path, ranks=ranks, data__shared_negatives=0).learning_rate for ranks in (1, 4)]
-    assert lists[1] == pytest.approx(2 * lists[0])
-    assert four.table_learning_rate > one.table_learning_rate and 0 < four.warmup_steps < many.warmup_steps
+    lists = [pace(data, tmp_path, ranks=ranks, data__shared_negatives=0) for ranks in (1, 4)]
+    for name in ("learning_rate", "table_learning_rate"):
+        assert getattr(lists[1], name) == pytest.approx(2 * getattr(lists[0], name))
+        assert getattr(four, name) == pytest.approx((2 if of_table else 1) * getattr(one, name))
+    assert 0 < four.warmup_steps < many.warmup_steps
     for ranks in (1, 16):
         assert pace(data, tmp_path, "base", ranks, base__batch_size=four.batch_size) == four.model_copy(
             update={"ranks": ranks}
