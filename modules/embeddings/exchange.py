@@ -68,7 +68,8 @@ class _Transfer:
         widths, flat = [own.shape[1] for own in vectors], [own.flatten() for own in vectors]
         if len(flat) == 1:
             return cls(flat[0], sent, received, widths)
-        parts = [own.split_with_sizes(sizes.tolist()) for own, sizes in zip(flat, (sent * widths).T, strict=True)]
+        sizes: Any = (sent * widths).T.tolist()
+        parts = [own.split_with_sizes(of_table) for own, of_table in zip(flat, sizes, strict=True)]
         return cls(_by_rank(parts), sent, received, widths)
 
     def result(self) -> list[Tensor]:
