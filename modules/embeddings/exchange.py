@@ -13,7 +13,7 @@ The counts reach the host without the device, so no step waits for it.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -68,7 +68,7 @@ class _Transfer:
         widths, flat = [own.shape[1] for own in vectors], [own.flatten() for own in vectors]
         if len(flat) == 1:
             return cls(flat[0], sent, received, widths)
-        sizes: Any = (sent * widths).T.tolist()
+        sizes = cast(list[list[int]], (sent * widths).T.tolist())
         parts = [own.split_with_sizes(of_table) for own, of_table in zip(flat, sizes, strict=True)]
         return cls(_by_rank(parts), sent, received, widths)
 
@@ -77,7 +77,7 @@ class _Transfer:
         self._work.wait()
         if (tables := len(self._widths)) == 1:
             return [self.incoming.view(-1, self._widths[0])]
-        parts = self.incoming.split_with_sizes(self._sizes.ravel().tolist())
+        parts = self.incoming.split_with_sizes(cast(list[int], self._sizes.ravel().tolist()))
         return [torch.cat(parts[table::tables]).view(-1, width) for table, width in enumerate(self._widths)]
 
 

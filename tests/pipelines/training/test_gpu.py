@@ -45,7 +45,10 @@ def test_a_step_never_waits_for_the_device(data, tmp_path, monkeypatch):
             torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(StageModule, "optimizer_step", watched)
-    assert train(data.folder, tmp_path / "run", small(CUDA), 1)["finished"]
+    # The mode holds for all threads, so the loader, which does wait, must run between the steps.
+    assert train(data.folder, tmp_path / "run", small(CUDA | {"data.workers": 0, "trainer.compile": False}), 1)[
+        "finished"
+    ]
 
 
 def test_ranking_equals_the_cpus(data, model):
