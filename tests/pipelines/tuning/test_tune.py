@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -213,9 +214,8 @@ def test_pruners_end_trials_and_the_winner_has_seen_all_the_data(table, tmp_path
 
 def test_a_failed_trial_is_recorded_with_its_cause_and_the_search_goes_on(table, tmp_path):
     (space := tmp_path / "space.yaml").write_text("base.learning_rate: [0.001, 1e30]")
-    outcome, tried = study(
-        table, tmp_path / "study", BRIEF | {"table.model": "dsn"}, strategy="random", space=space, max_trials=6
-    )
+    settings = BRIEF | {"table.model": "dsn", "base.warmup_steps": 0}
+    outcome, tried = study(table, tmp_path / "study", settings, strategy="random", space=space, max_trials=6)
     failed = [trial for trial in tried if trial.state == TrialState.FAIL]
     assert failed and all(trial.params["base.learning_rate"] == "1e30" for trial in failed) and len(tried) == 6
     assert "NaN" in failed[0].user_attrs["cause"] and outcome.chosen["base.learning_rate"] == "0.001"
@@ -360,7 +360,8 @@ def test_no_trial_is_lost_or_run_twice_when_workers_are_killed(table, tmp_path):
         return lock_holder(tmp_path / "trials" / f"base-{number:04d}" / "fold-0")
 
     with start(*words) as first:
-        victim = int(wait_until(lambda: holder(1)).split()[1])
+        # A holder takes its lock a moment before it names itself.
+        victim = int(wait_until(lambda: re.match(r"\S+ (\d+)", holder(1) or ""))[1])
         assert victim in ranks_of(first)
         os.kill(victim, signal.SIGKILL)
         wait_until(lambda: holder(5))
